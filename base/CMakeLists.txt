@@ -1,0 +1,8 @@
+add_library(expertd_base INTERFACE)
+target_include_directories(expertd_base INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(expertd_base INTERFACE absl::status absl::statusor absl::strings)
+
+add_library(expertd_program program.cc)
+target_link_libraries(expertd_program
+  PUBLIC expertd_base absl::flags
+  PRIVATE absl::flags_parse absl::flags_reflection absl::synchronization)

@@ -1,0 +1,119 @@
+#include "client/expertctl/commands.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "base/ranges.h"
+#include "base/status.h"
+#include "tensor/dtype.h"
+#include "tensor/safetensors.h"
+
+namespace expertd {
+namespace {
+
+absl::Status FromServer(const ClientOptions& connection, const Status& status) {
+  if (status.ok()) return absl::OkStatus();
+  return absl::UnknownError(absl::StrCat(connection.target, ": ", status.ToString()));
+}
+
+// Owns the memory of the tensors that it makes.
+class Tensors {
+ public:
+  MutableTensorView Make(DType dtype, const Shape& shape) {
+    std::int64_t bytes = SizeOf(dtype);
+    for (const std::int64_t extent : shape) bytes *= extent;
+    memory_.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));
+    return {.dtype = dtype, .shape = shape, .bytes = std::span(memory_.back().get(), bytes)};
+  }
+
+  absl::StatusOr<TensorView> Read(const SafetensorsFile& file, const std::string& name) {
+    EXPERTD_ASSIGN_OR_RETURN(const SafetensorsFile::Entry entry, file.Find(name));
+    const MutableTensorView tensor = Make(entry.dtype, entry.shape);
+    EXPERTD_RETURN_IF_ERROR(file.Read(entry, 0, tensor.bytes));
+    return AsConst(tensor);
+  }
+
+ private:
+  std::vector<std::unique_ptr<std::byte[]>> memory_;
+};
+
+absl::StatusOr<ForwardCall> ReadCall(const ForwardFiles& files, Tensors& tensors) {
+  EXPERTD_ASSIGN_OR_RETURN(const auto file, SafetensorsFile::Open(files.input));
+  const std::vector<std::string> names = file.Names();
+  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+  for (const char* name : {"router_input", "router_logits", "hidden_scales"}) {
+    if (has(name))
+      return Invalid(files.input, ": ", name, " is not supported, and will not be ignored");
+  }
+  ForwardCall call = {.layer = files.layer};
+  EXPERTD_ASSIGN_OR_RETURN(call.hidden_states, tensors.Read(file, "hidden_states"));
+  call.output =
+      tensors.Make(files.output_dtype.value_or(call.hidden_states.dtype), call.hidden_states.shape);
+  if (has("topk_ids") || has("topk_weights")) {
+    auto& routes = call.routes.emplace();
+    EXPERTD_ASSIGN_OR_RETURN(routes.ids, tensors.Read(file, "topk_ids"));
+    EXPERTD_ASSIGN_OR_RETURN(routes.weights, tensors.Read(file, "topk_weights"));
+  }
+  return call;
+}
+
+}  // namespace
+
+absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out) {
+  ModelInfo info;
+  EXPERTD_RETURN_IF_ERROR(FromServer(connection, Client(connection).Describe(info)));
+  const auto line = [&](const char* name, const absl::AlphaNum& value) {
+    out << absl::StrFormat("%-19s%s\n", absl::StrCat(name, ":"), OneLine(value.Piece()));
+  };
+  line("version", info.version);
+  line("family", info.family);
+  line("fingerprint", info.fingerprint);
+  line("device", info.device);
+  line("layers", RangesText(info.layers));
+  line("hidden_size", info.hidden_size);
+  line("expert_width", info.expert_width);
+  line("num_experts", info.num_experts);
+  line("top_k", info.top_k);
+  line("compute_dtype", DTypeText(info.compute_dtype));
+  line("max_batch_tokens", info.max_batch_tokens);
+  line("max_message_bytes", info.max_message_bytes);
+  line("max_top_k", info.max_top_k);
+  return absl::OkStatus();
+}
+
+absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles& files,
+                            std::ostream& out) {
+  Tensors tensors;
+  EXPERTD_ASSIGN_OR_RETURN(ForwardCall call, ReadCall(files, tensors));
+  const Client client(connection);
+  ModelInfo info;
+  EXPERTD_RETURN_IF_ERROR(FromServer(connection, client.Describe(info)));
+
+  std::map<std::string, TensorView> results = {{"output", AsConst(call.output)}};
+  // With another hidden size the call is about to be refused.
+  if (Shape shape = call.output.shape;
+      files.return_routing && !shape.empty() && shape.back() == info.hidden_size) {
+    shape.back() = info.top_k;
+    if (call.routes) shape = call.routes->ids.shape;
+    call.routes_used = {tensors.Make(DType::kI32, shape), tensors.Make(DType::kF32, shape)};
+    results["topk_ids"] = AsConst(call.routes_used->ids);
+    results["topk_weights"] = AsConst(call.routes_used->weights);
+  }
+  ForwardStats stats;
+  const auto start = std::chrono::steady_clock::now();
+  EXPERTD_RETURN_IF_ERROR(FromServer(connection, client.Forward(call, &stats)));
+  const std::chrono::duration<double, std::milli> round_trip =
+      std::chrono::steady_clock::now() - start;
+  EXPERTD_RETURN_IF_ERROR(WriteSafetensors(files.output, results));
+  out << absl::StrFormat("output: %s %s in %.3f ms (queue %.3f ms, compute %.3f ms)\n",
+                         DTypeText(call.output.dtype), ShapeText(call.output.shape),
+                         round_trip.count(), stats.queue_seconds * 1e3,
+                         stats.compute_seconds * 1e3);
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

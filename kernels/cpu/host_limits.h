@@ -1,0 +1,12 @@
+// What this process may use of the machine, within its container's limits.
+#pragma once
+
+#include <cstdint>
+
+namespace expertd::cpu {
+
+int AvailableCores();
+
+std::int64_t AvailableMemoryBytes();
+
+}  // namespace expertd::cpu

@@ -1,0 +1,43 @@
+#include "kernels/weight_source.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "tensor/dtype.h"
+
+namespace expertd {
+
+MatrixShape ShapeOf(const LayerSpec& spec, Role role) {
+  if (role == Role::kRouter) return {.outputs = spec.num_experts, .inputs = spec.hidden_size};
+  if (role == Role::kDown) return {.outputs = spec.hidden_size, .inputs = spec.expert_width};
+  return {.outputs = spec.expert_width, .inputs = spec.hidden_size};
+}
+
+std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer) {
+  std::vector<MatrixId> ids = {{.layer = layer, .role = Role::kRouter}};
+  for (int expert = 0; expert < spec.num_experts; ++expert) {
+    for (const Role role : {Role::kGate, Role::kUp, Role::kDown}) {
+      ids.push_back({.layer = layer, .role = role, .expert = expert});
+    }
+  }
+  return ids;
+}
+
+absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> out,
+                                std::int64_t first) const {
+  const DType stored = StoredType(id);
+  if (stored == dtype) return ReadStored(id, first, out);
+
+  constexpr std::int64_t kChunkElements = 1 << 16;  // Stays in the cache until it is converted.
+  const std::int64_t count = std::ssize(out) / SizeOf(dtype);
+  std::vector<std::byte> chunk;
+  for (std::int64_t done = 0; done < count; done += kChunkElements) {
+    const std::int64_t elements = std::min(kChunkElements, count - done);
+    chunk.resize(elements * SizeOf(stored));
+    EXPERTD_RETURN_IF_ERROR(ReadStored(id, first + done, chunk));
+    Convert(stored, chunk.data(), dtype, &out[done * SizeOf(dtype)], elements);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

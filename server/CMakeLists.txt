@@ -1,0 +1,25 @@
+add_library(expertd_checkpoint
+  checkpoint/checkpoint.cc checkpoint/config.cc checkpoint/demo.cc checkpoint/families.cc
+  checkpoint/fingerprint.cc checkpoint/tensor_store.cc)
+target_link_libraries(expertd_checkpoint
+  PUBLIC expertd_backend nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::xxhash)
+
+add_library(expertd_engine engine/batcher.cc engine/buffer_pool.cc engine/engine.cc)
+target_link_libraries(expertd_engine PUBLIC expertd_backend)
+
+add_library(expertd_metrics metrics/exposer.cc metrics/metrics.cc)
+target_link_libraries(expertd_metrics
+  PUBLIC expertd_engine prometheus-cpp::core
+  PRIVATE civetweb::civetweb)
+
+add_library(expertd_rpc rpc/forward.cc rpc/rpc_server.cc rpc/service.cc rpc/validation.cc)
+target_link_libraries(expertd_rpc
+  PUBLIC expertd_metrics expertd_proto
+  PRIVATE gRPC::grpc++_reflection)
+
+add_library(expertd_server address.cc server.cc)
+target_link_libraries(expertd_server PUBLIC expertd_checkpoint expertd_rpc)
+
+add_executable(expertd main.cc)
+target_link_libraries(expertd PRIVATE expertd_devices expertd_program expertd_server spdlog::spdlog)

@@ -1,0 +1,38 @@
+// The memory of all requests that are queued, running or being answered. Its size bounds the queue.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace expertd {
+
+// Thread-safe. It must be owned by a shared_ptr: buffers keep it alive.
+class BufferPool : public std::enable_shared_from_this<BufferPool> {
+ public:
+  static constexpr int kAlignment = 256;
+
+  BufferPool(HostMemory memory, std::int64_t bytes);
+
+  // The buffer returns to the pool with its last owner. Fails at once: with UNAVAILABLE if there is
+  // no room now, and with RESOURCE_EXHAUSTED if there never could be.
+  absl::StatusOr<std::shared_ptr<std::byte>> Take(std::int64_t bytes);
+
+  std::int64_t bytes_in_use() const;
+
+ private:
+  void Return(std::int64_t offset, std::int64_t bytes);
+
+  const HostMemory memory_;
+  const std::int64_t capacity_;
+  mutable std::mutex mutex_;
+  std::map<std::int64_t, std::int64_t> gaps_;  // Offset to size; no two touch.
+  std::int64_t in_use_ = 0;
+};
+
+}  // namespace expertd

@@ -1,0 +1,170 @@
+// expertd: flags, signals and logging around a Server.
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "base/program.h"
+#include "base/ranges.h"
+#include "base/status.h"
+#include "kernels/cpu/host_limits.h"
+#include "kernels/devices.h"
+#include "server/checkpoint/demo.h"
+#include "server/server.h"
+
+ABSL_FLAG(std::string, model, "",
+          "A folder with config.json and safetensors, such as a Hugging Face snapshot.");
+ABSL_FLAG(std::string, demo, "",
+          "Random weights: small (plain --demo), qwen3-30b-a3b or mixtral-8x7b.");
+ABSL_FLAG(std::string, device, "auto",
+          "cuda, cpu, or auto: a Hopper GPU if there is one, else the CPU.");
+ABSL_FLAG(std::string, layers, "",
+          "Hold only the MoE layers in this inclusive range, such as 0-11 or 7.");
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address. Port 0 takes any free port.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464", "The HTTP address of /metrics.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Let --listen go beyond loopback, in plaintext and open to anyone.");
+ABSL_FLAG(int, max_batch_tokens, 4096,
+          "The most tokens in a batch. Larger requests run in pieces.");
+ABSL_FLAG(int, queue_mib, 1024,
+          "Memory for calls in progress. When it is full, calls get UNAVAILABLE.");
+ABSL_FLAG(int, cpu_threads, 0, "Threads of the CPU backend. 0 takes one for each available core.");
+
+namespace expertd {
+namespace {
+
+constexpr const char* kUsage =
+    R"(Keeps a model's Mixture-of-Experts layers on a GPU, and runs them for gRPC callers.
+
+  expertd --model=DIR [flags]
+  expertd --demo[=PRESET] [flags])";
+
+absl::StatusOr<int> FlagInRange(const absl::Flag<int>& flag, int least, int most) {
+  const int value = absl::GetFlag(flag);
+  if (value >= least && value <= most) return value;
+  return Invalid("--", flag.Name(), " must be ", least, " to ", most, ", got ", value);
+}
+
+absl::StatusOr<Model> OpenModel() {
+  const std::string directory = absl::GetFlag(FLAGS_model);
+  const std::string demo = absl::GetFlag(FLAGS_demo);
+  if (directory.empty() == demo.empty())
+    return Invalid("give either --model=DIR or --demo; see --help");
+  if (demo.empty()) return OpenCheckpoint(directory);
+  EXPERTD_ASSIGN_OR_RETURN(const Preset preset, FindPreset(demo));
+  return Model{.family = "demo:" + demo,
+               .weights = CreateDemoWeights(preset.spec, preset.num_layers)};
+}
+
+absl::StatusOr<std::vector<int>> SelectLayers(std::vector<int> layers, const std::string& range) {
+  if (range.empty()) return layers;
+  const std::vector<std::string> ends = absl::StrSplit(range, '-');
+  int first = 0;
+  int last = 0;
+  if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &first) ||
+      !absl::SimpleAtoi(ends.back(), &last) || first > last) {
+    return Invalid("--layers must be a range like 0-11, or one layer, got '", range, "'");
+  }
+  const std::string all = RangesText(layers);
+  const bool past_the_end = last > layers.back();
+  std::erase_if(layers, [&](int layer) { return layer < first || layer > last; });
+  if (!layers.empty() && !past_the_end) return layers;
+  return Invalid("--layers=", range, " does not suit this model, whose MoE layers are ", all);
+}
+
+absl::StatusOr<Server::Options> ReadOptions() {
+  Server::Options options;
+  EXPERTD_ASSIGN_OR_RETURN(options.listen, Address::Parse(absl::GetFlag(FLAGS_listen)));
+  if (!options.listen.loopback && !absl::GetFlag(FLAGS_allow_unauthenticated)) {
+    return Invalid("other machines can reach --listen=", options.listen.Text(),
+                   ", and calls are neither encrypted nor authenticated; if your network protects "
+                   "it, add --allow_unauthenticated");
+  }
+  EXPERTD_ASSIGN_OR_RETURN(options.metrics_listen,
+                           Address::Parse(absl::GetFlag(FLAGS_metrics_listen)));
+  EXPERTD_ASSIGN_OR_RETURN(options.max_batch_tokens,
+                           FlagInRange(FLAGS_max_batch_tokens, 1, BatchBudget::kMaxTokens));
+  EXPERTD_ASSIGN_OR_RETURN(const std::int64_t queue_mib, FlagInRange(FLAGS_queue_mib, 1, 1 << 16));
+  options.queue_bytes = queue_mib << 20;
+  options.rpc_threads = std::clamp(cpu::AvailableCores() / 4, 1, 8);
+  options.on_device_lost = [] { kill(getpid(), SIGTERM); };  // Wakes the main thread.
+  return options;
+}
+
+// Call it before any thread starts. The signals then wait until the main thread asks for them.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+// Logs nothing before the first matrix is in, so that a refusal is the only line printed.
+absl::Status LoadWithProgress(Server& server, const std::string& what, const sigset_t& stop) {
+  const Clock::time_point start = Clock::now();
+  Clock::time_point last_logged = start;
+  return server.Load([&](std::int64_t done, std::int64_t total) {
+    const Clock::time_point now = Clock::now();
+    if (done == 1) spdlog::info("loading {}", what);
+    if (done == total || now - last_logged > std::chrono::seconds(2)) {
+      spdlog::info("loaded {}% in {:.1f} s", 100 * done / total, Seconds(now - start));
+      last_logged = now;
+    }
+    const timespec no_wait = {};
+    return sigtimedwait(&stop, nullptr, &no_wait) > 0 ? absl::CancelledError() : absl::OkStatus();
+  });
+}
+
+absl::Status Serve(const std::vector<std::string>& arguments) {
+  if (!arguments.empty()) return Invalid("unexpected argument '", arguments[0], "'; see --help");
+  const sigset_t stop = BlockStopSignals();
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("expertd"));
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);  // Or a caller would wait for each kernel.
+
+  EXPERTD_ASSIGN_OR_RETURN(Server::Options options, ReadOptions());
+  EXPERTD_ASSIGN_OR_RETURN(const int cpu_threads, FlagInRange(FLAGS_cpu_threads, 0, 1024));
+  EXPERTD_ASSIGN_OR_RETURN(Model model, OpenModel());
+  EXPERTD_ASSIGN_OR_RETURN(options.layers,
+                           SelectLayers(model.weights->layers(), absl::GetFlag(FLAGS_layers)));
+  EXPERTD_ASSIGN_OR_RETURN(OpenedDevice device,
+                           OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
+  const std::string what = absl::StrCat(
+      "layers ", RangesText(options.layers), " of ", model.family, " on ", device.backend->device(),
+      device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
+
+  EXPERTD_ASSIGN_OR_RETURN(
+      const auto server,
+      Server::Listen(std::move(model), std::move(device.backend), std::move(options)));
+  const absl::Status loaded = LoadWithProgress(*server, what, stop);
+  if (!loaded.ok()) return absl::IsCancelled(loaded) ? absl::OkStatus() : loaded;
+  spdlog::info("ready on {}, with metrics at http://{}/metrics", server->options().listen.Text(),
+               server->options().metrics_listen.Text());
+
+  for (int signal = 0; sigwait(&stop, &signal) != 0;) {
+  }
+  spdlog::info("draining");
+  return server->Drain();
+}
+
+}  // namespace
+}  // namespace expertd
+
+int main(int argc, char** argv) {
+  // Abseil has no flags whose value is optional.
+  std::string default_demo = "--demo=small";
+  std::ranges::replace(std::span(argv, argc), std::string_view("--demo"), default_demo.data());
+  return expertd::RunProgram("expertd", expertd::kUsage, argc, argv, expertd::Serve);
+}

@@ -1,0 +1,30 @@
+// From a ForwardRequest on the wire to a request for the engine, and back to a ForwardResponse.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <cstddef>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "expertd/v1/expertd.pb.h"
+#include "server/engine/buffer_pool.h"
+#include "server/engine/request.h"
+
+namespace expertd {
+
+struct DecodedForward {
+  Request request;
+  std::shared_ptr<std::byte> buffer;  // Holds all that `request` points to.
+  int hidden_size = 0;
+  bool return_routing = false;
+};
+
+// Checks everything about `message` against `model`, and copies its tensors, once, into the pool.
+absl::StatusOr<DecodedForward> DecodeForward(const grpc::ByteBuffer& message,
+                                             const v1::DescribeResponse& model, BufferPool& pool);
+
+// The reply points into the pooled buffer, and holds it until gRPC has sent it.
+grpc::ByteBuffer EncodeReply(const DecodedForward& forward, const Outcome& outcome);
+
+}  // namespace expertd

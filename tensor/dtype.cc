@@ -1,0 +1,134 @@
+#include "tensor/dtype.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+
+namespace expertd {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "tensors are little-endian");
+
+constexpr std::array<std::pair<DType, std::string_view>, 5> kNames = {{{DType::kBF16, "BF16"},
+                                                                       {DType::kF16, "F16"},
+                                                                       {DType::kF32, "F32"},
+                                                                       {DType::kI32, "I32"},
+                                                                       {DType::kI64, "I64"}}};
+
+struct Bf16Element {
+  using Bits = std::uint16_t;
+  static float Widen(Bits bits) { return Bf16ToFloat(bits); }
+  static Bits Narrow(float value) { return FloatToBf16(value); }
+};
+
+struct F16Element {
+  using Bits = std::uint16_t;
+  static constexpr std::uint32_t kRebias = (127U - 15U) << 23;
+
+  static float Widen(Bits bits) {
+    const std::uint32_t magnitude = bits & 0x7FFFU;
+    float value = std::bit_cast<float>((magnitude << 13) + kRebias);
+    if (magnitude < 0x0400U) value = static_cast<float>(magnitude) * 0x1p-24F;
+    if (magnitude >= 0x7C00U) value = std::bit_cast<float>((magnitude << 13) | 0x7F800000U);
+    return (bits & 0x8000U) != 0 ? -value : value;
+  }
+
+  static Bits Narrow(float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
+    if (magnitude > 0x7F800000U) return 0x7FFF;
+    std::uint32_t half = (magnitude - kRebias + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13;
+    if (magnitude < kRebias + (1U << 23)) {
+      // Floats just above 0.5 are 2^-24 apart, as subnormal halves are, so the sum does the
+      // rounding.
+      half = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU;
+    }
+    return static_cast<Bits>(((bits >> 16) & 0x8000U) | std::min(half, 0x7C00U));
+  }
+};
+
+struct F32Element {
+  using Bits = float;
+  static float Widen(Bits bits) { return bits; }
+  static Bits Narrow(float value) { return value; }
+};
+
+template <typename Visitor>
+void WithElement(DType dtype, const Visitor& visit) {
+  switch (dtype) {
+    case DType::kBF16:
+      return visit(Bf16Element{});
+    case DType::kF16:
+      return visit(F16Element{});
+    case DType::kF32:
+      return visit(F32Element{});
+    default:
+      std::abort();
+  }
+}
+
+template <typename From, typename To>
+void ConvertElements(const std::byte* source, std::byte* destination, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    typename From::Bits in;
+    std::memcpy(&in, source + i * sizeof in, sizeof in);
+    const typename To::Bits out = To::Narrow(From::Widen(in));
+    std::memcpy(destination + i * sizeof out, &out, sizeof out);
+  }
+}
+
+}  // namespace
+
+std::string_view NameOf(DType dtype) {
+  const auto* entry = std::ranges::find(kNames, dtype, [](const auto& e) { return e.first; });
+  return entry == kNames.end() ? "an unknown dtype" : entry->second;
+}
+
+std::optional<DType> DTypeNamed(std::string_view name) {
+  const auto* entry = std::ranges::find(kNames, name, [](const auto& e) { return e.second; });
+  if (entry == kNames.end()) return std::nullopt;
+  return entry->first;
+}
+
+std::string ShapeText(std::span<const std::int64_t> shape) {
+  constexpr std::size_t kMostShown = 8;
+  return absl::StrCat("[", absl::StrJoin(shape.first(std::min(shape.size(), kMostShown)), ", "),
+                      shape.size() > kMostShown ? ", ...]" : "]");
+}
+
+absl::Status CheckByteCount(DType dtype, std::span<const std::int64_t> shape, std::int64_t bytes) {
+  std::int64_t expected = SizeOf(dtype);
+  for (const std::int64_t extent : shape) {
+    if (extent < 0 || __builtin_mul_overflow(expected, extent, &expected)) {
+      return Invalid("the shape ", ShapeText(shape), " is impossible");
+    }
+  }
+  if (expected == bytes) return absl::OkStatus();
+  return Invalid("expected ", expected, " bytes for ", DTypeText(dtype), " ", ShapeText(shape),
+                 ", got ", bytes);
+}
+
+void Convert(DType from, const void* source, DType to, void* destination, std::int64_t count) {
+  const auto* in = static_cast<const std::byte*>(source);
+  auto* out = static_cast<std::byte*>(destination);
+  if (from == to) {
+    std::copy_n(in, count * SizeOf(from), out);
+    return;
+  }
+  WithElement(from, [&]<typename From>(From) {
+    WithElement(to, [&]<typename To>(To) { ConvertElements<From, To>(in, out, count); });
+  });
+}
+
+void RoundTo(DType dtype, std::span<float> values) {
+  WithElement(dtype, [&]<typename Element>(Element) {
+    for (float& value : values) value = Element::Widen(Element::Narrow(value));
+  });
+}
+
+}  // namespace expertd

@@ -1,0 +1,144 @@
+#include "tensor/safetensors.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+#include "base/status.h"
+#include "nlohmann/json.hpp"
+#include "tensor/dtype.h"
+
+namespace expertd {
+namespace {
+
+constexpr std::int64_t kLengthBytes = 8;
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr int kMaxHeaderDepth = 3;                      // Tensor, field, element.
+
+absl::Status ErrnoStatus() { return Invalid(std::generic_category().message(errno)); }
+
+}  // namespace
+
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::path& path) {
+  SafetensorsFile file;
+  file.path_ = path.string();
+  file.file_.reset(std::fopen(path.c_str(), "rbe"));
+  EXPERTD_RETURN_IF_ERROR(About(file.path_, file.file_ ? file.ReadHeader() : ErrnoStatus()));
+  return file;
+}
+
+absl::Status SafetensorsFile::ReadHeader() {
+  struct stat info = {};
+  if (fstat(fileno(file_.get()), &info) != 0) return ErrnoStatus();
+  std::array<char, kLengthBytes> start = {};
+  EXPERTD_RETURN_IF_ERROR(ReadAt(0, std::as_writable_bytes(std::span(start))));
+  if (std::string_view(start.data(), start.size()) == "version ") {
+    return Invalid("this is a Git LFS pointer, not the data; run `git lfs pull`");
+  }
+  const auto length = std::bit_cast<std::uint64_t>(start);
+  if (length > kMaxHeaderBytes || static_cast<std::int64_t>(length) > info.st_size - kLengthBytes) {
+    return Invalid("truncated, or not a safetensors file: it claims a header of ", length,
+                   " bytes, and has ", info.st_size);
+  }
+  std::string text(length, '\0');
+  EXPERTD_RETURN_IF_ERROR(ReadAt(kLengthBytes, std::as_writable_bytes(std::span(text))));
+
+  const std::int64_t data_start = kLengthBytes + std::ssize(text);
+  const std::int64_t data_bytes = info.st_size - data_start;
+  try {
+    const auto header = nlohmann::json::parse(
+        text, [](int depth, auto /*event*/, auto& /*value*/) { return depth <= kMaxHeaderDepth; });
+    for (const auto& [name, fields] : header.get_ref<const nlohmann::json::object_t&>()) {
+      if (name == "__metadata__") continue;
+      const auto [begin, end] = fields.at("data_offsets").get<std::array<std::int64_t, 2>>();
+      if (begin < 0 || end < begin || end > data_bytes) {
+        return Invalid("truncated or damaged: ", name, " lies at bytes ", begin, " to ", end,
+                       ", and the file has ", data_bytes, " bytes of data");
+      }
+      tensors_[name] = {.dtype = fields.at("dtype").get<std::string>(),
+                        .entry = {.shape = fields.at("shape").get<Shape>(),
+                                  .offset = data_start + begin,
+                                  .bytes = end - begin}};
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return Invalid("not a safetensors header: ", error.what());
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> SafetensorsFile::Names() const {
+  std::vector<std::string> names;
+  names.reserve(tensors_.size());
+  for (const auto& [name, listed] : tensors_) names.push_back(name);
+  return names;
+}
+
+absl::StatusOr<SafetensorsFile::Entry> SafetensorsFile::Find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) return Invalid(path_, ": the tensor ", name, " is missing");
+  const std::string subject = absl::StrCat(path_, ": ", name);
+  const std::optional<DType> dtype = DTypeNamed(found->second.dtype);
+  if (!dtype) return Invalid(subject, ": the dtype ", found->second.dtype, " is not supported");
+  Entry entry = found->second.entry;
+  entry.dtype = *dtype;
+  EXPERTD_RETURN_IF_ERROR(About(subject, CheckByteCount(entry.dtype, entry.shape, entry.bytes)));
+  return entry;
+}
+
+absl::Status SafetensorsFile::Read(const Entry& entry, std::int64_t offset,
+                                   std::span<std::byte> out) const {
+  if (offset < 0 || std::ssize(out) > entry.bytes - offset) {
+    return Invalid(path_, ": cannot read ", out.size(), " bytes at ", offset, " of a tensor of ",
+                   entry.bytes);
+  }
+  return About(path_, ReadAt(entry.offset + offset, out));
+}
+
+absl::Status SafetensorsFile::ReadAt(std::int64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(fileno(file_.get()), out.data(), out.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return ErrnoStatus();
+    if (count == 0) return Invalid("truncated: the file ends at byte ", offset);
+    offset += count;
+    out = out.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteSafetensors(const std::filesystem::path& path,
+                              const std::map<std::string, TensorView>& tensors) {
+  auto header = nlohmann::json::object();
+  std::size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    header[name] = {{"dtype", NameOf(tensor.dtype)},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
+    offset += tensor.bytes.size();
+  }
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');  // Aligns the data, as other writers do.
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
+
+  // Renaming onto a link, a pipe or a device would replace it, so those are written through.
+  std::error_code error;
+  const auto existing = std::filesystem::symlink_status(path, error);
+  const bool replace = !exists(existing) || is_regular_file(existing);
+  const std::string draft = replace ? absl::StrCat(path.string(), ".", getpid()) : path.string();
+  std::ofstream file(draft, std::ios::binary);
+  file.write(length.data(), length.size()) << text;
+  for (const auto& [name, tensor] : tensors) {
+    file.write(reinterpret_cast<const char*>(tensor.bytes.data()), std::ssize(tensor.bytes));
+  }
+  file.close();
+  if (file && (!replace || std::rename(draft.c_str(), path.c_str()) == 0)) return absl::OkStatus();
+  const absl::Status failure = About(path.string(), ErrnoStatus());
+  if (replace) std::filesystem::remove(draft, error);
+  return failure;
+}
+
+}  // namespace expertd

@@ -1,0 +1,26 @@
+#include <hwy/targets.h>
+
+#include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/panels.h"
+#include "tests/kernels/loaded_layer.h"
+
+namespace expertd {
+namespace {
+
+TEST(CpuBackend, EverySimdTargetOfThisMachineMatchesTheReference) {
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    SCOPED_TRACE(cpu::SimdTarget());
+    for (const DType compute_type : {DType::kBF16, DType::kF16}) {
+      LayerSpec spec = kRaggedSpec;
+      spec.compute_type = compute_type;
+      spec.router_type = DType::kF32;
+      EXPECT_THAT(LoadedLayer(cpu::CreateCpuBackend(2), spec, 60).Check(RandomTokens(spec, 60, 1)),
+                  IsOk());
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+}  // namespace
+}  // namespace expertd

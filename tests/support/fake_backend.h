@@ -1,0 +1,75 @@
+// A backend that a test can stall or break.
+#pragma once
+
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace expertd {
+
+// It computes nothing, and records the size of each batch.
+class FakeBackend final : public Backend {
+ public:
+  std::string device() const override { return "fake"; }
+
+  absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
+    return HostMemory(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);
+  }
+
+  absl::Status Start(const Batch& batch) override {
+    const std::lock_guard lock(mutex_);
+    batch_tokens_.push_back(batch.tokens());
+    changed_.notify_all();
+    return absl::OkStatus();
+  }
+
+  absl::Status Wait() override {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !stalled_; });
+    return result_;
+  }
+
+  void Stall() {
+    const std::lock_guard lock(mutex_);
+    stalled_ = true;
+  }
+
+  // Batches end with `result` from now on.
+  void Resume(const absl::Status& result = absl::OkStatus()) {
+    const std::lock_guard lock(mutex_);
+    stalled_ = false;
+    result_ = result;
+    changed_.notify_all();
+  }
+
+  // The tokens of each batch so far, once at least `count` have started.
+  std::vector<int> AwaitBatches(std::size_t count) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return batch_tokens_.size() >= count; });
+    return batch_tokens_;
+  }
+
+ private:
+  absl::StatusOr<Footprint> Measure(const LayerSpec& /*spec*/,
+                                    const BatchBudget& /*budget*/) override {
+    return Footprint{.layer = 100, .scratch = 50, .free = 499};
+  }
+  absl::Status Allocate(const LayerSpec& /*spec*/, std::span<const int> /*layers*/,
+                        const BatchBudget& /*budget*/) override {
+    return absl::OkStatus();
+  }
+  absl::Status LoadMatrix(const WeightSource& /*source*/, MatrixId /*id*/) override {
+    return absl::OkStatus();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool stalled_ = false;
+  absl::Status result_;
+  std::vector<int> batch_tokens_;
+};
+
+}  // namespace expertd

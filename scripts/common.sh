@@ -1,0 +1,48 @@
+# Set-up shared by the scripts. Source it; it defines functions and runs nothing.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
+
+build_packages=(
+  cmake g++ ninja-build pkg-config
+  libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev libprotobuf-dev
+  libspdlog-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
+  protobuf-compiler-grpc zlib1g-dev
+)
+
+# Installs those of the named Debian or Ubuntu packages that are missing.
+install_packages() {
+  local missing=() package sudo=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# Builds the named targets in build/, or all of them. Options already set there are kept.
+build_targets() {
+  install_packages "${build_packages[@]}"
+  if [[ ! -f $build/CMakeCache.txt ]]; then
+    CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$build" --log-level=NOTICE >&2
+  fi
+  cmake --build "$build" --parallel "$(nproc)" ${1:+--target "$@"} >&2
+}
+
+# Makes $venv hold the Python packages of the tests and the checks.
+install_python_tools() {
+  local wanted=$root/tests/e2e/requirements.txt
+  cmp -s "$wanted" "$venv/requirements.txt" && return
+  install_packages python3-venv
+  echo "Installing PyTorch and transformers, several gigabytes, in $venv" >&2
+  /usr/bin/python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --no-compile --requirement "$wanted" >&2
+  cp "$wanted" "$venv/requirements.txt"
+}

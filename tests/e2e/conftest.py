@@ -1,0 +1,31 @@
+import functools
+import os
+
+import pytest
+import transformers
+from programs import Server
+
+transformers.logging.disable_progress_bar()
+
+
+@functools.cache
+def why_no_gpu():
+    with Server("--demo") as server:
+        return None if server.describe()["device"].startswith("cuda") else server.log()
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    """The value of --device. With no GPU "cuda" skips, unless EXPERTD_REQUIRE_GPU is set."""
+    if request.param == "cuda" and why_no_gpu():
+        if "EXPERTD_REQUIRE_GPU" in os.environ:
+            pytest.fail(why_no_gpu())
+        pytest.skip("no supported GPU")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def demo(device):
+    """A server of the small demo model: 4 layers, H = 256, E = 16, K = 4."""
+    with Server("--demo", f"--device={device}") as server:
+        yield server

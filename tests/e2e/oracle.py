@@ -1,0 +1,53 @@
+"""Holds a server to transformers, run in FP32, row by row."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+ROW_TOLERANCE = 0.02
+# FP32 arithmetic may rank two experts either way when their keys are closer than this.
+ROUTING_MARGIN = 1e-5
+
+
+def worst_row(actual, expected, tolerance=ROW_TOLERANCE):
+    """The largest relative L2 error of any row. Fails above the tolerance, or on NaN."""
+    assert actual.shape == expected.shape
+    errors = (actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
+    bad = (~(errors <= tolerance)).nonzero().flatten().tolist()
+    assert not bad, f"{len(bad)} rows differ, and row {bad[0]} by {errors[bad[0]]}"
+    return errors.max().item()
+
+
+class FollowNearTies(TorchFunctionMode):
+    """Makes a block take the server's experts in rows where its own choice is a near tie, and
+    checks that they agree in all others."""
+
+    def __init__(self, ids, num_experts):
+        super().__init__()
+        self.ids = ids.long()
+        self.shape = (len(ids), num_experts)
+        self.near_ties = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, torch.Tensor.topk) or args[0].shape != self.shape:
+            return result
+        keys, top_k = args[0], self.ids.shape[1]
+        ranked = keys.sort(descending=True).values
+        near = ranked[:, top_k - 1] - ranked[:, top_k] < ROUTING_MARGIN
+        ids = torch.where(near[:, None], self.ids.to(keys.device), result.indices)
+        assert torch.equal(ids.sort().values.cpu(), self.ids.sort().values), "other experts"
+        self.near_ties = int(near.sum())
+        return torch.return_types.topk((keys.gather(1, ids), ids))
+
+
+def check_block(server, layer, block, x):
+    """Sends x [T, H] to the server and to `block`. Gives the worst error and the near ties."""
+    info = server.describe()
+    reply = server.forward(layer, "--return_routing", hidden_states=x)
+    assert reply["output"].dtype == x.dtype
+    compute_type = {"BF16": torch.bfloat16, "F16": torch.float16}[info["compute_dtype"]]
+    decoded = x.to(compute_type).float().to(next(block.parameters()).device)
+    with torch.no_grad(), FollowNearTies(reply["topk_ids"], int(info["num_experts"])) as mode:
+        expected = block(decoded[None])
+    assert mode.near_ties is not None, "the block's choice of experts was not seen"
+    return worst_row(reply["output"], expected.reshape(x.shape).cpu()), mode.near_ties

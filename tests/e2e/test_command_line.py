@@ -1,0 +1,113 @@
+"""What the programs print when they work, and when they refuse."""
+
+import csv
+
+import pytest
+import torch
+from checkpoints import edit_config, edit_tensors, random_model, random_tokens
+from programs import ANY_PORTS, Server, refusal, run
+
+DOWN = "model.layers.1.mlp.experts.7.down_proj.weight"
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-10])
+
+
+def replace_by_pointer(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+
+
+@pytest.mark.parametrize(
+    ("damage", "text"),
+    [
+        (lambda folder: edit_tensors(folder, lambda t: t.pop(DOWN)), f"{DOWN} is missing"),
+        (lambda folder: edit_config(folder, model_type="llama"), "'llama' is not supported"),
+        (lambda folder: edit_config(folder, intermediate_size=64), "[64, 160], got [96, 160]"),
+        (lambda folder: edit_config(folder, num_experts=1025), "1 to 1024, got 1025"),
+        (lambda folder: (folder / "config.json").unlink(), "config.json: No such file"),
+        (truncate, "model.safetensors: truncated"),
+        (replace_by_pointer, "Git LFS pointer"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_in_one_line(damage, text, tmp_path):
+    random_model("olmoe").save_pretrained(tmp_path)
+    damage(tmp_path)
+    assert text in refusal("expertd", f"--model={tmp_path}", "--device=cpu", *ANY_PORTS)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_loading(device):
+    # One layer of 6.6 TB.
+    flags = [f"--device={device}", "--preset=16384/65536/1024/1", "--tokens=1"]
+    line = refusal("expertd_bench", *flags)
+    assert "does not fit" in line
+    assert "are free" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ([], "either --model=DIR or --demo"),
+        (["--demo=huge"], "the presets are small"),
+        (["--demo", "--device=tpu"], "auto, cuda or cpu"),
+        (["--demo", "--layers=2-9"], "MoE layers are 0-3"),
+        (["--demo", "--listen=0.0.0.0:0"], "--allow_unauthenticated"),
+        (["--demo", "--listen=50051"], "expected an address"),
+        (["--demo", "--max_batch_tokens=0"], "1 to 65536"),
+        (["--demo", "--no_such_flag"], "no_such_flag"),
+    ],
+)
+def test_bad_server_flags_are_refused_in_one_line(flags, text):
+    assert text in refusal("expertd", *ANY_PORTS, *flags)
+
+
+def test_a_layer_range_keeps_numbers_bits_and_fingerprint(demo, device):
+    x = random_tokens(3, 256)
+    with Server("--demo", "--layers=2-3", f"--device={device}") as part:
+        assert part.describe() == demo.describe() | {"layers": "2-3"}
+        outputs = [server.forward(3, hidden_states=x)["output"] for server in (demo, part)]
+        assert torch.equal(*outputs)
+
+
+def test_forward_keeps_leading_dimensions_and_takes_routes(demo):
+    x = random_tokens(6, 256).reshape(2, 3, 256)
+    routed = demo.forward(0, "--return_routing", hidden_states=x)
+    assert (routed["output"].shape, routed["topk_ids"].shape) == (x.shape, (2, 3, 4))
+    routes = {"topk_ids": routed["topk_ids"].long(), "topk_weights": routed["topk_weights"]}
+    assert torch.equal(demo.forward(0, hidden_states=x, **routes)["output"], routed["output"])
+
+
+@pytest.mark.parametrize(
+    ("tensors", "text"),
+    [
+        ({"x": torch.ones(1, 256)}, "hidden_states is missing"),
+        ({"hidden_states": torch.ones(1, 256).double()}, "F64 is not supported"),
+        ({"hidden_states": torch.ones(1, 8)}, "INVALID_ARGUMENT: hidden_states"),
+    ],
+)
+def test_a_bad_input_file_is_refused_and_nothing_is_written(demo, tensors, text):
+    (demo.folder / "out").write_text("earlier")
+    assert text in refusal("expertctl", *demo.forward_arguments(0, tensors))
+    assert (demo.folder / "out").read_text() == "earlier"
+
+
+def test_describe_fails_once_the_server_has_gone():
+    with Server("--demo", "--device=cpu") as server:
+        pass
+    assert "UNAVAILABLE" in refusal("expertctl", "describe", f"--target={server.target}")
+
+
+def test_the_benchmark_writes_its_table(device, tmp_path):
+    flags = [f"--device={device}", "--preset=small,96/64/5/2", "--tokens=1,70"]
+    assert run("expertd_bench", *flags, f"--csv={tmp_path}/table").returncode == 0
+    rows = list(csv.DictReader((tmp_path / "table").read_text().splitlines()))
+    assert [row["tokens"] for row in rows] == ["1", "70"] * 2
+    assert all(float(row["us"]) > 0 and 0 < float(row["rel_err"]) < 0.02 for row in rows)
+
+
+@pytest.mark.parametrize("program", ["expertd", "expertctl", "expertd_bench"])
+def test_help_lists_the_flags(program):
+    result = run(program, "--help")
+    assert result.returncode == 0
+    assert "Flags, with their defaults:\n  --" in result.stdout

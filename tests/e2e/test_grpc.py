@@ -1,0 +1,97 @@
+"""The service as a plain gRPC client sees it, with stubs made from the proto file alone."""
+
+import importlib
+import shutil
+import subprocess
+import sys
+
+import grpc
+import pytest
+import torch
+from checkpoints import random_tokens
+from programs import ROOT
+
+INVALID = grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.fixture(scope="module")
+def pb(tmp_path_factory):
+    out = tmp_path_factory.mktemp("stubs")
+    plugin = f"--plugin=protoc-gen-grpc={shutil.which('grpc_python_plugin')}"
+    outputs = [f"--python_out={out}", f"--grpc_out={out}"]
+    subprocess.run(
+        ["protoc", f"-I{ROOT}/proto", plugin, *outputs, "expertd/v1/expertd.proto"], check=True
+    )
+    sys.path.insert(0, str(out))
+    return importlib.import_module("expertd.v1.expertd_pb2")
+
+
+@pytest.fixture
+def stub(pb, demo):
+    with grpc.insecure_channel(demo.target, [("grpc.max_receive_message_length", -1)]) as channel:
+        yield importlib.import_module("expertd.v1.expertd_pb2_grpc").ExpertsStub(channel)
+
+
+def wire(tensor):
+    names = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
+    data = tensor.view(torch.uint8).numpy().tobytes()
+    return {"dtype": f"DTYPE_{names[tensor.dtype]}", "shape": tensor.shape, "data": data}
+
+
+X = wire(random_tokens(2, 256))
+
+
+def routes(*ids):
+    return {"topk_ids": wire(torch.tensor(ids)), "topk_weights": wire(torch.ones(2, len(ids[0])))}
+
+
+# The last two give replies just under and over gRPC's usual limit of 4 MiB.
+@pytest.mark.parametrize("tokens", [0, 1, 70, 8191, 8193])
+def test_a_generated_client_gets_the_answer_of_ours(pb, stub, demo, tokens):
+    x = random_tokens(tokens, 256)
+    reply = stub.Forward(pb.ForwardRequest(layer=2, hidden_states=wire(x)))
+    assert reply.output == pb.Tensor(**wire(demo.forward(2, hidden_states=x)["output"]))
+    assert (reply.compute_seconds > 0) == (reply.batch_tokens > 0) == (tokens > 0)
+
+
+def test_describe_lists_the_layers(pb, stub):
+    info = stub.Describe(pb.DescribeRequest())
+    assert (info.family, list(info.layers), info.hidden_size) == ("demo:small", [0, 1, 2, 3], 256)
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "text"),
+    [
+        ({"hidden_states": wire(torch.ones(2, 255))}, INVALID, "shape [T, 256], got [2, 255]"),
+        ({"hidden_states": X | {"shape": [512]}}, INVALID, "hidden_states: expected the shape"),
+        ({"hidden_states": X | {"shape": [-2, 256]}}, INVALID, "impossible"),
+        ({"hidden_states": X | {"shape": [2**62, 256]}}, INVALID, "impossible"),
+        ({"hidden_states": X | {"data": b"abc"}}, INVALID, "expected 1024 bytes"),
+        ({"hidden_states": X | {"dtype": "DTYPE_I32"}}, INVALID, "got I32"),
+        ({"hidden_states": X | {"dtype": 77}}, INVALID, "the unknown value 77"),
+        ({"hidden_states": None}, INVALID, "hidden_states: it is required"),
+        ({"output_dtype": "DTYPE_I64"}, INVALID, "output_dtype"),
+        (routes([0, 1], [16, 2]), INVALID, "expected ids from -1 to 15, got 16 at [1, 0]"),
+        (routes([0], [2**32]), INVALID, "got 4294967296"),
+        (routes([0] * 33, [0] * 33), INVALID, "1 to 32"),
+        (routes([0], [1]) | {"topk_weights": None}, INVALID, "topk_weights"),
+        ({"layer": None}, INVALID, "layer: it is required"),
+        ({"layer": 4}, grpc.StatusCode.NOT_FOUND, "the layers held are 0-3"),
+        ({"fingerprint": "0123"}, grpc.StatusCode.FAILED_PRECONDITION, "expects 0123"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_server_goes_on(pb, stub, fields, code, text):
+    good = {"layer": 0, "hidden_states": X}
+    before = stub.Forward(pb.ForwardRequest(**good)).output
+    with pytest.raises(grpc.RpcError) as failure:
+        stub.Forward(pb.ForwardRequest(**good | fields))
+    assert failure.value.code() == code
+    assert text in failure.value.details()
+    assert stub.Forward(pb.ForwardRequest(**good)).output == before
+
+
+def test_a_message_over_the_limit_is_refused(pb, stub):
+    x = X | {"shape": [2**19, 256], "data": bytes(2**28)}
+    with pytest.raises(grpc.RpcError) as failure:
+        stub.Forward(pb.ForwardRequest(layer=0, hidden_states=x))
+    assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED

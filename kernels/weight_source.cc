@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/host_limits.h"
 #include "base/status.h"
 #include "tensor/dtype.h"
 
@@ -25,19 +26,25 @@ std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer) {
 
 absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> out,
                                 std::int64_t first) const {
+  constexpr std::int64_t kChunkElements = 1 << 17;  // Stays in the cache until it is converted.
+  static const int threads = AvailableCores();
   const DType stored = StoredType(id);
-  if (stored == dtype) return ReadStored(id, first, out);
-
-  constexpr std::int64_t kChunkElements = 1 << 16;  // Stays in the cache until it is converted.
   const std::int64_t count = std::ssize(out) / SizeOf(dtype);
-  std::vector<std::byte> chunk;
+  absl::Status status;
+#pragma omp parallel for num_threads(threads) if (count > kChunkElements)
   for (std::int64_t done = 0; done < count; done += kChunkElements) {
     const std::int64_t elements = std::min(kChunkElements, count - done);
-    chunk.resize(elements * SizeOf(stored));
-    EXPERTD_RETURN_IF_ERROR(ReadStored(id, first + done, chunk));
-    Convert(stored, chunk.data(), dtype, &out[done * SizeOf(dtype)], elements);
+    const std::span target = out.subspan(done * SizeOf(dtype), elements * SizeOf(dtype));
+    std::vector<std::byte> chunk(stored == dtype ? 0 : elements * SizeOf(stored));
+    const absl::Status read = ReadStored(id, first + done, stored == dtype ? target : chunk);
+    if (!read.ok()) {
+#pragma omp critical
+      status.Update(read);
+    } else if (stored != dtype) {
+      Convert(stored, chunk.data(), dtype, target.data(), elements);
+    }
   }
-  return absl::OkStatus();
+  return status;
 }
 
 }  // namespace expertd

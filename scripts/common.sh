@@ -7,9 +7,9 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
 
 build_packages=(
   cmake g++ ninja-build pkg-config
-  libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev libprotobuf-dev
-  libspdlog-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
-  protobuf-compiler-grpc zlib1g-dev
+  libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgrpc++-dev libgtest-dev
+  libhwy-dev libprotobuf-dev libspdlog-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+  protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
 
 # Installs those of the named Debian or Ubuntu packages that are missing.
@@ -27,12 +27,15 @@ install_packages() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
 }
 
-# Builds the named targets in build/, or all of them. Options already set there are kept.
+# Sets up build/. The arguments go to CMake; options already set there are kept.
+configure() {
+  CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$build" --log-level=NOTICE "$@" >&2
+}
+
+# Builds the named targets, or all of them.
 build_targets() {
   install_packages "${build_packages[@]}"
-  if [[ ! -f $build/CMakeCache.txt ]]; then
-    CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$build" --log-level=NOTICE >&2
-  fi
+  [[ -f $build/build.ninja || -f $build/Makefile ]] || configure
   cmake --build "$build" --parallel "$(nproc)" ${1:+--target "$@"} >&2
 }
 

@@ -15,10 +15,10 @@
 #include "absl/flags/flag.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/host_limits.h"
 #include "base/program.h"
 #include "base/ranges.h"
 #include "base/status.h"
-#include "kernels/cpu/host_limits.h"
 #include "kernels/devices.h"
 #include "server/checkpoint/demo.h"
 #include "server/server.h"
@@ -97,7 +97,7 @@ absl::StatusOr<Server::Options> ReadOptions() {
                            FlagInRange(FLAGS_max_batch_tokens, 1, BatchBudget::kMaxTokens));
   EXPERTD_ASSIGN_OR_RETURN(const std::int64_t queue_mib, FlagInRange(FLAGS_queue_mib, 1, 1 << 16));
   options.queue_bytes = queue_mib << 20;
-  options.rpc_threads = std::clamp(cpu::AvailableCores() / 4, 1, 8);
+  options.rpc_threads = std::clamp(AvailableCores() / 4, 1, 8);
   options.on_device_lost = [] { kill(getpid(), SIGTERM); };  // Wakes the main thread.
   return options;
 }

@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
+#include "base/host_limits.h"
 #include "base/status.h"
-#include "kernels/cpu/host_limits.h"
 #include "kernels/cpu/packed_matrix.h"
 #include "kernels/cpu/routing.h"
 #include "tensor/dtype.h"

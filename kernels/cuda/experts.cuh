@@ -180,9 +180,7 @@ struct ExpertBlock {
       for (int step = 0; step < item.steps; ++step, stage.Advance()) {
         const Stage& operands = stages[stage.index];
         stage_full[stage.index].Wait(stage.parity);
-#ifndef NO_FENCE
         FenceAsyncProxy();
-#endif
         BeginProducts();
         Format::template Multiply<kMost>(sums, operands.weights[first_block], operands.tokens,
                                          step > 0);

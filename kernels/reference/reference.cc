@@ -21,6 +21,7 @@ absl::StatusOr<std::vector<float>> ReadMatrix(const WeightSource& source, Matrix
 template <typename Value>
 std::vector<double> Apply(const std::vector<float>& matrix, std::span<const Value> v) {
   std::vector<double> y(matrix.size() / v.size());
+#pragma omp parallel for if (matrix.size() > 1 << 20)
   for (std::size_t row = 0; row < y.size(); ++row) {
     for (std::size_t i = 0; i < v.size(); ++i) y[row] += double{matrix[row * v.size() + i]} * v[i];
   }

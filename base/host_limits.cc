@@ -1,4 +1,4 @@
-#include "kernels/cpu/host_limits.h"
+#include "base/host_limits.h"
 
 #include <sched.h>
 
@@ -7,7 +7,7 @@
 #include <limits>
 #include <string>
 
-namespace expertd::cpu {
+namespace expertd {
 
 // In the cgroup files, "max" stands for no limit; it fails to parse, as an absent file does.
 
@@ -34,4 +34,4 @@ std::int64_t AvailableMemoryBytes() {
   return bytes;
 }
 
-}  // namespace expertd::cpu
+}  // namespace expertd

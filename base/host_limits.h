@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-namespace expertd::cpu {
+namespace expertd {
 
 int AvailableCores();
 
 std::int64_t AvailableMemoryBytes();
 
-}  // namespace expertd::cpu
+}  // namespace expertd

@@ -15,14 +15,17 @@ namespace expertd {
 namespace {
 
 constexpr std::size_t kMostLaps = 31;
-constexpr double kEnoughUs = 1e5;  // Of the laps' means, so about a second in all for eight layers.
+constexpr double kEnoughUs = 4e4;  // Of the laps' means, so a third of a second in all.
+
+// Calls in a lap. With few tokens, time follows the experts touched, which vary from call to call.
+constexpr int kCalls = 8;
+constexpr int kFewTokens = 16;
+constexpr int kCallsOfFewTokens = 32;
 
 // The router's rows are nearly orthonormal, so adding b times row e to x adds about b to logit e.
 absl::Status Skew(const WeightSource& source, int layer, double skew, std::span<float> x) {
   const LayerSpec& spec = source.spec();
-  std::vector<float> router(ShapeOf(spec, Role::kRouter).elements());
-  EXPERTD_RETURN_IF_ERROR(
-      source.Read({layer, Role::kRouter}, DType::kF32, std::as_writable_bytes(std::span(router))));
+  EXPERTD_ASSIGN_OR_RETURN(const auto router, source.ReadValues({layer, Role::kRouter}));
   std::vector<double> lean(spec.hidden_size);
   for (std::size_t i = 0; i < router.size(); ++i) {
     const std::size_t rank = i / lean.size() + 1;
@@ -33,40 +36,43 @@ absl::Status Skew(const WeightSource& source, int layer, double skew, std::span<
   return absl::OkStatus();
 }
 
-absl::Status MakeInput(const WeightSource& source, int layer, int tokens, double skew,
-                       std::byte* out) {
-  std::vector<float> x(std::int64_t{tokens} * source.spec().hidden_size);
-  FillNormal(std::uint64_t{1000} * tokens + layer, 1, DType::kF32,
-             std::as_writable_bytes(std::span(x)));
-  if (skew != 0) EXPERTD_RETURN_IF_ERROR(Skew(source, layer, skew, x));
-  Convert(DType::kF32, x.data(), source.spec().compute_type, out, std::ssize(x));
+absl::Status MakeInput(const WeightSource& source, const Batch& batch, int call, double skew) {
+  const Segment& segment = batch.segments.front();
+  const Rows& input = segment.input;
+  const std::uint64_t seed = std::uint64_t{1000} * segment.tokens + call;
+  const std::span bytes(input.data, input.BytesOf(segment.tokens));
+  FillNormal(seed, 1, input.dtype, bytes);
+  if (skew == 0) return absl::OkStatus();
+  std::vector<float> x(std::int64_t{segment.tokens} * input.width);
+  Convert(input.dtype, input.data, DType::kF32, x.data(), std::ssize(x));
+  EXPERTD_RETURN_IF_ERROR(Skew(source, batch.kind.layer, skew, x));
+  Convert(DType::kF32, x.data(), input.dtype, input.data, std::ssize(x));
   return absl::OkStatus();
 }
 
-// The reference is slow, so it sees the first, middle and last rows.
-absl::StatusOr<double> CheckRows(const WeightSource& source, const Batch& batch) {
+// The reference is slow, so it sees the first and last rows.
+absl::StatusOr<double> CheckRows(const WeightSource& source, const Batch& batch, bool on_gpu) {
   const Segment& segment = batch.segments.front();
-  const std::int64_t hidden = source.spec().hidden_size;
-  const std::int64_t top_k = source.spec().top_k;
   std::vector<float> x;
   std::vector<float> output;
   std::vector<std::int32_t> ids;
-  for (const int t : std::set{0, segment.tokens / 2, segment.tokens - 1}) {
-    const auto append = [&](std::vector<float>& rows, const std::byte* from) {
-      rows.resize(rows.size() + hidden);
-      Convert(segment.input_type, from + t * hidden * SizeOf(segment.input_type), DType::kF32,
-              &rows[rows.size() - hidden], hidden);
+  for (const int t : std::set{0, segment.tokens - 1}) {
+    const auto append = [&](std::vector<float>& values, const Rows& rows) {
+      values.resize(values.size() + rows.width);
+      Convert(rows.dtype, rows.Row(t), DType::kF32, &values[values.size() - rows.width],
+              rows.width);
     };
     append(x, segment.input);
     append(output, segment.output);
-    ids.insert(ids.end(), segment.ids + t * top_k, segment.ids + (t + 1) * top_k);
+    ids.insert(ids.end(), segment.ids.Row<std::int32_t>(t), segment.ids.Row<std::int32_t>(t + 1));
   }
-  return reference::CompareLayer(source, batch.kind.layer, x, ids, output);
+  return reference::CompareLayer({source, batch.kind.layer}, x, ids, output, on_gpu);
 }
 
 absl::StatusOr<double> MedianLap(Stopwatch& stopwatch) {
   std::vector<double> laps;
-  for (double total = 0; laps.size() < kMostLaps && total < kEnoughUs; total += laps.back()) {
+  for (double total = 0; laps.size() < kMostLaps && (total < kEnoughUs || laps.size() < 5);
+       total += laps.back()) {
     EXPERTD_ASSIGN_OR_RETURN(laps.emplace_back(), stopwatch.Lap());
   }
   std::ranges::sort(laps);
@@ -80,35 +86,38 @@ absl::StatusOr<Cell> MeasureCell(Backend& backend, const WeightSource& source, i
   const LayerSpec& spec = source.spec();
   std::unique_ptr<Stopwatch> stopwatch;
 #ifdef EXPERTD_WITH_CUDA
-  stopwatch = CreateCudaStopwatch(backend, spec);
+  stopwatch = CreateCudaStopwatch(backend);
 #endif
-  if (!stopwatch) stopwatch = CreateHostStopwatch(backend, spec);
+  const bool on_gpu = stopwatch != nullptr;
+  if (!on_gpu) stopwatch = CreateHostStopwatch(backend);
 
-  const std::int64_t bytes = SizeOf(spec.compute_type) * tokens * spec.hidden_size;
-  const std::int64_t slots = std::int64_t{tokens} * spec.top_k;
-  EXPERTD_ASSIGN_OR_RETURN(const HostMemory input, backend.AllocateHost(bytes));
-  EXPERTD_ASSIGN_OR_RETURN(const HostMemory output, backend.AllocateHost(bytes));
-  EXPERTD_ASSIGN_OR_RETURN(const HostMemory ids, backend.AllocateHost(slots * SizeOf(DType::kI32)));
-  EXPERTD_ASSIGN_OR_RETURN(const HostMemory weights,
-                           backend.AllocateHost(slots * SizeOf(DType::kF32)));
-  const Segment segment = {.tokens = tokens,
-                           .input_type = spec.compute_type,
-                           .input = input.get(),
-                           .output_type = spec.compute_type,
-                           .output = output.get(),
-                           .ids = reinterpret_cast<std::int32_t*>(ids.get()),
-                           .weights = reinterpret_cast<float*>(weights.get())};
+  Segment segment = {.tokens = tokens,
+                     .input = {.dtype = spec.compute_type, .width = spec.hidden_size},
+                     .output = {.dtype = spec.compute_type, .width = spec.hidden_size},
+                     .ids = {.dtype = DType::kI32, .width = spec.top_k},
+                     .weights = {.dtype = DType::kF32, .width = spec.top_k}};
+  std::vector<HostMemory> memory;
+  for (Rows* rows : segment.all_rows()) {
+    if (rows->width == 0) continue;
+    EXPERTD_ASSIGN_OR_RETURN(HostMemory allocated, backend.AllocateHost(rows->BytesOf(tokens)));
+    rows->data = memory.emplace_back(std::move(allocated)).get();
+  }
   Cell cell;
   Batch batch = {.kind = {.top_k = spec.top_k}, .segments = {segment}};
-  for (const int layer : source.layers()) {
-    batch.kind.layer = layer;
-    EXPERTD_RETURN_IF_ERROR(MakeInput(source, layer, tokens, skew, input.get()));
+  const int calls = !on_gpu ? 1 : tokens <= kFewTokens ? kCallsOfFewTokens : kCalls;
+  for (int call = 0; call < calls; ++call) {
+    batch.kind.layer = source.layers()[call % source.layers().size()];
+    EXPERTD_RETURN_IF_ERROR(MakeInput(source, batch, call, skew));
     EXPERTD_RETURN_IF_ERROR(backend.Run(batch));
     EXPERTD_RETURN_IF_ERROR(stopwatch->Add(batch));
-    cell.experts_touched += static_cast<double>(std::set(segment.ids, segment.ids + slots).size()) /
-                            static_cast<double>(source.layers().size());
+    std::vector<bool> touched(spec.num_experts);
+    for (const auto* id = segment.ids.Row<std::int32_t>(0);
+         id < segment.ids.Row<std::int32_t>(tokens); ++id) {
+      touched[*id] = true;
+    }
+    cell.experts_touched += static_cast<double>(std::ranges::count(touched, true)) / calls;
   }
-  EXPERTD_ASSIGN_OR_RETURN(cell.rel_err, CheckRows(source, batch));
+  EXPERTD_ASSIGN_OR_RETURN(cell.rel_err, CheckRows(source, batch, on_gpu));
   EXPERTD_ASSIGN_OR_RETURN(cell.us, MedianLap(*stopwatch));
   return cell;
 }

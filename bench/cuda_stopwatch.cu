@@ -21,18 +21,17 @@ __global__ void EvictKernel(uint4* zeros) {
 
 class CudaStopwatch final : public Stopwatch {
  public:
-  CudaStopwatch(gpu::CudaBackend& backend, const LayerSpec& spec)
-      : pipeline_(backend.pipeline()), stream_(backend.stream()), spec_(spec) {}
+  explicit CudaStopwatch(gpu::CudaBackend& backend)
+      : backend_(backend), stream_(backend.stream()) {}
 
   absl::Status Add(const Batch& batch) override {
     const std::int64_t bytes =
-        SizeOf(spec_.compute_type) * batch.tokens() * gpu::Geometry(spec_).x_stride;
+        std::int64_t{backend_.PipelineFor(batch).input().row_bytes()} * batch.tokens();
     Call& call = calls_.emplace_back(Call{.batch = batch});
     EXPERTD_ASSIGN_OR_RETURN(call.x, gpu::AllocateDevice(bytes, stream_));
     EXPERTD_ASSIGN_OR_RETURN(call.output, gpu::AllocateDevice(bytes, stream_));
-    EXPERTD_RETURN_IF_ERROR(
-        pipeline_.Ingest(batch, reinterpret_cast<std::uint16_t*>(call.x.get())));
-    expected_ = std::exchange(call.batch.segments.front().output, call.output.get());
+    EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Ingest());
+    expected_ = std::exchange(call.batch.segments.front().output.data, call.output.get());
     return Check(cudaStreamSynchronize(stream_), "to stage an input");
   }
 
@@ -40,9 +39,9 @@ class CudaStopwatch final : public Stopwatch {
     if (!graph_) EXPERTD_RETURN_IF_ERROR(Prepare());
     const gpu::LaunchShape shape = {.grid = dim3(kEvictionBytes / sizeof(uint4) / kEvictionThreads),
                                     .threads = kEvictionThreads};
-    EXPERTD_RETURN_IF_ERROR(
-        Check(gpu::Launch(EvictKernel, shape, stream_, reinterpret_cast<uint4*>(zeros_.get())),
-              "to empty L2"));
+    gpu::Chain chain = {.stream = stream_};
+    gpu::Launch(EvictKernel, shape, chain, reinterpret_cast<uint4*>(zeros_.get()));
+    EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to empty L2"));
     EXPERTD_RETURN_IF_ERROR(Check(cudaEventRecord(start_.get(), stream_), "to start timing"));
     EXPERTD_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph_.get(), stream_), "to replay"));
     EXPERTD_RETURN_IF_ERROR(Check(cudaEventRecord(stop_.get(), stream_), "to stop timing"));
@@ -60,16 +59,19 @@ class CudaStopwatch final : public Stopwatch {
     gpu::DeviceMemory output;
   };
 
+  gpu::Pipeline PipelineOf(const Call& call) const {
+    gpu::Pipeline pipeline = backend_.PipelineFor(call.batch);
+    pipeline.input().data = call.x.get();
+    return pipeline;
+  }
+
   absl::Status Prepare() {
     EXPERTD_ASSIGN_OR_RETURN(zeros_, gpu::AllocateDevice(kEvictionBytes, stream_));
     EXPERTD_ASSIGN_OR_RETURN(start_, gpu::CreateEvent());
     EXPERTD_ASSIGN_OR_RETURN(stop_, gpu::CreateEvent());
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "to capture"));
-    for (const Call& call : calls_) {
-      const auto* x = reinterpret_cast<const std::uint16_t*>(call.x.get());
-      EXPERTD_RETURN_IF_ERROR(pipeline_.Run(call.batch, x, nullptr, nullptr));
-    }
+    for (const Call& call : calls_) EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Run(nullptr, nullptr));
     cudaGraph_t captured = nullptr;
     EXPERTD_RETURN_IF_ERROR(Check(cudaStreamEndCapture(stream_, &captured), "to capture"));
     const gpu::Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
@@ -83,8 +85,7 @@ class CudaStopwatch final : public Stopwatch {
   // What is timed must give the very bits that the served path gave.
   absl::Status CheckLastOutput() {
     const Call& last = calls_.back();
-    std::vector<std::byte> output(SizeOf(spec_.compute_type) * last.batch.tokens() *
-                                  spec_.hidden_size);
+    std::vector<std::byte> output(last.batch.segments.front().output.BytesOf(last.batch.tokens()));
     EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_), "while replaying"));
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaMemcpy(output.data(), last.output.get(), output.size(), cudaMemcpyDeviceToHost),
@@ -93,9 +94,8 @@ class CudaStopwatch final : public Stopwatch {
     return absl::InternalError("the graph's output differs from the backend's");
   }
 
-  gpu::Pipeline& pipeline_;
+  gpu::CudaBackend& backend_;
   cudaStream_t stream_;
-  LayerSpec spec_;
   std::vector<Call> calls_;
   const std::byte* expected_ = nullptr;
   gpu::DeviceMemory zeros_;
@@ -106,9 +106,9 @@ class CudaStopwatch final : public Stopwatch {
 
 }  // namespace
 
-std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend, const LayerSpec& spec) {
+std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend) {
   auto* cuda = dynamic_cast<gpu::CudaBackend*>(&backend);
-  return cuda == nullptr ? nullptr : std::make_unique<CudaStopwatch>(*cuda, spec);
+  return cuda == nullptr ? nullptr : std::make_unique<CudaStopwatch>(*cuda);
 }
 
 }  // namespace expertd

@@ -9,14 +9,14 @@ namespace {
 
 class HostStopwatch final : public Stopwatch {
  public:
-  HostStopwatch(Backend& backend, const LayerSpec& spec) : backend_(backend), spec_(spec) {}
+  explicit HostStopwatch(Backend& backend) : backend_(backend) {}
 
   absl::Status Add(const Batch& batch) override {
     Segment& segment = batches_.emplace_back(batch).segments.front();
-    const std::int64_t bytes = SizeOf(segment.input_type) * segment.tokens * spec_.hidden_size;
+    const std::int64_t bytes = segment.input.BytesOf(segment.tokens);
     EXPERTD_ASSIGN_OR_RETURN(HostMemory input, backend_.AllocateHost(bytes));
-    std::copy_n(segment.input, bytes, input.get());
-    segment.input = inputs_.emplace_back(std::move(input)).get();
+    std::copy_n(segment.input.data, bytes, input.get());
+    segment.input.data = inputs_.emplace_back(std::move(input)).get();
     return absl::OkStatus();
   }
 
@@ -29,15 +29,14 @@ class HostStopwatch final : public Stopwatch {
 
  private:
   Backend& backend_;
-  LayerSpec spec_;
   std::vector<Batch> batches_;
   std::vector<HostMemory> inputs_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stopwatch> CreateHostStopwatch(Backend& backend, const LayerSpec& spec) {
-  return std::make_unique<HostStopwatch>(backend, spec);
+std::unique_ptr<Stopwatch> CreateHostStopwatch(Backend& backend) {
+  return std::make_unique<HostStopwatch>(backend);
 }
 
 }  // namespace expertd

@@ -21,10 +21,10 @@ class Stopwatch {
 };
 
 // Times Start and Wait by the host's clock.
-std::unique_ptr<Stopwatch> CreateHostStopwatch(Backend& backend, const LayerSpec& spec);
+std::unique_ptr<Stopwatch> CreateHostStopwatch(Backend& backend);
 
 // Times the kernels alone, from device memory to device memory, as a CUDA graph after emptying L2.
 // Null unless `backend` is the CUDA one.
-std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend, const LayerSpec& spec);
+std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend);
 
 }  // namespace expertd

@@ -160,7 +160,13 @@ Status Client::Describe(ModelInfo& info) const {
           .compute_dtype = static_cast<DType>(reply.compute_dtype()),
           .max_batch_tokens = reply.max_batch_tokens(),
           .max_message_bytes = reply.max_message_bytes(),
-          .max_top_k = reply.max_top_k()};
+          .max_top_k = reply.max_top_k(),
+          .first_expert = reply.first_expert(),
+          .experts_held = reply.experts_held(),
+          .latent_size = reply.latent_size(),
+          .shared_width = reply.shared_width(),
+          .needs_router_input = reply.needs_router_input(),
+          .formats = {reply.formats().begin(), reply.formats().end()}};
   return {};
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "client/optional_inputs.h"
 #include "proto/codec.h"
 #include "tensor/dtype.h"
 
@@ -63,9 +64,8 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
   };
   EXPERTD_RETURN_IF_ERROR(check("hidden_states", call.hidden_states));
   EXPERTD_RETURN_IF_ERROR(check("output", call.output));
-  if (call.routes) {
-    EXPERTD_RETURN_IF_ERROR(check("topk_ids", call.routes->ids));
-    EXPERTD_RETURN_IF_ERROR(check("topk_weights", call.routes->weights));
+  for (const auto& [name, member] : kOptionalInputs) {
+    if (const auto& tensor = call.*member) EXPERTD_RETURN_IF_ERROR(check(name, *tensor));
   }
   if (call.routes_used) {
     EXPERTD_RETURN_IF_ERROR(check("routes_used.ids", call.routes_used->ids));
@@ -97,6 +97,8 @@ grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const std::string& fi
   header.set_layer(call_->layer);
   header.set_output_dtype(ToWire(call_->output.dtype));
   header.set_return_routing(call_->routes_used.has_value());
+  header.set_routed_only(call_->routed_only);
+  header.set_allow_partial(call_->allow_partial);
   header.set_fingerprint(fingerprint);
 
   std::vector<OutgoingTensor> tensors;
@@ -108,9 +110,10 @@ grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const std::string& fi
         {field, rows.dtype, rows.shape, grpc::Slice(rows.bytes.data(), rows.bytes.size())});
   };
   send(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
-  if (const auto& routes = call_->routes) {
-    send(Fields::kTopkIdsFieldNumber, routes->ids);
-    send(Fields::kTopkWeightsFieldNumber, routes->weights);
+  for (const auto& [name, member] : kOptionalInputs) {
+    if (const auto& tensor = call_->*member) {
+      send(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
+    }
   }
   return Encode(header, tensors);
 }

@@ -1,11 +1,14 @@
-add_library(expertd_backend backend.cc layer_spec.cc weight_source.cc)
-target_link_libraries(expertd_backend PUBLIC expertd_tensor PRIVATE absl::str_format OpenMP::OpenMP_CXX)
+add_library(expertd_backend backend.cc formats.cc layer_spec.cc layer_tensors.cc weight_source.cc)
+target_link_libraries(expertd_backend
+  PUBLIC expertd_tensor OpenMP::OpenMP_CXX
+  PRIVATE absl::str_format)
 
-add_library(expertd_reference reference/compare.cc reference/reference.cc)
-target_link_libraries(expertd_reference PUBLIC expertd_backend PRIVATE OpenMP::OpenMP_CXX)
+add_library(expertd_reference reference/compare.cc reference/experts.cc reference/router.cc)
+target_link_libraries(expertd_reference PUBLIC expertd_backend)
 
-add_library(expertd_cpu cpu/cpu_backend.cc cpu/packed_matrix.cc cpu/panels.cc cpu/routing.cc)
-target_link_libraries(expertd_cpu PUBLIC expertd_backend PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+add_library(expertd_cpu
+  cpu/cpu_backend.cc cpu/packed_matrix.cc cpu/panels.cc cpu/products.cc cpu/routing.cc)
+target_link_libraries(expertd_cpu PUBLIC expertd_backend PRIVATE hwy::hwy)
 
 add_library(expertd_devices devices.cc)
 target_link_libraries(expertd_devices PUBLIC expertd_cpu)

@@ -10,40 +10,73 @@ std::string BytesText(std::int64_t bytes) {
   return absl::StrFormat("%d bytes (%.1f GB)", bytes, static_cast<double>(bytes) / 1e9);
 }
 
-absl::Status CheckFit(const Footprint& footprint, std::span<const int> layers,
-                      const std::string& device) {
-  const std::int64_t needed = footprint.layer * std::ssize(layers) + footprint.scratch;
+absl::Status CheckFit(const Footprint& footprint, const std::string& device) {
+  std::int64_t needed = footprint.scratch;
+  std::string remedy =
+      absl::StrCat("not one layer fits beside the batch budget's scratch memory of ",
+                   BytesText(footprint.scratch));
+  for (const auto& [layer, bytes] : footprint.layers) {
+    needed += bytes;
+    if (needed > footprint.free) continue;
+    remedy = absl::StrCat("layers ", footprint.layers.begin()->first, "-", layer, " would fit");
+  }
   if (needed <= footprint.free) return absl::OkStatus();
-  const std::int64_t fitting = (footprint.free - footprint.scratch) / footprint.layer;
-  const std::string remedy =
-      fitting > 0 ? absl::StrCat("layers ", layers.front(), "-", layers[fitting - 1], " would fit")
-                  : absl::StrCat("not one layer fits beside the batch budget's scratch memory of ",
-                                 BytesText(footprint.scratch));
   return absl::ResourceExhaustedError(
       absl::StrCat("the model does not fit on ", device, ": it needs ", BytesText(needed), " and ",
                    BytesText(footprint.free), " are free; ", remedy));
 }
 
+std::vector<MatrixSlot> SlotsOf(const Residency& residency, int layer) {
+  std::vector<MatrixSlot> slots;
+  for (const Product product : kProducts) {
+    const std::vector<Factor> factors = SpecOf(residency.spec, product).factors;
+    for (int index = 0; index < residency.CountOf(product); ++index) {
+      const int expert = IsRouted(product) ? residency.experts.first + index : 0;
+      for (int number = 0; const Factor& factor : factors) {
+        slots.push_back({{layer, factor.weights, expert}, {}, product, index, number++});
+        if (factor.bias) slots.back().bias = {layer, *factor.bias, expert};
+      }
+    }
+  }
+  return slots;
+}
+
 }  // namespace
+
+Residency::Residency(const WeightSource& source, std::span<const int> layer_numbers,
+                     int max_batch_tokens, std::optional<ExpertRange> some_experts)
+    : spec(source.spec()),
+      budget(BatchBudget::For(spec, max_batch_tokens)),
+      experts(some_experts.value_or(ExpertRange{.count = spec.num_experts})) {
+  for (const int layer : layer_numbers) layers[layer] = source.FormatsOf(layer);
+}
+
+int Residency::CountOf(Product product) const {
+  if (IsRouted(product)) return experts.count;
+  if (IsShared(product)) return spec.shared_width > 0 && experts.first == 0 ? 1 : 0;
+  return spec.latent_size > 0 ? 1 : 0;
+}
 
 absl::Status Backend::Run(const Batch& batch) {
   EXPERTD_RETURN_IF_ERROR(Start(batch));
   return Wait();
 }
 
-absl::Status Backend::Load(const WeightSource& source, std::span<const int> layers,
-                           const BatchBudget& budget, const LoadProgress& progress) {
-  EXPERTD_ASSIGN_OR_RETURN(const Footprint footprint, Measure(source.spec(), budget));
-  EXPERTD_RETURN_IF_ERROR(CheckFit(footprint, layers, device()));
-  EXPERTD_RETURN_IF_ERROR(Allocate(source.spec(), layers, budget));
+absl::Status Backend::Load(const WeightSource& source, const Residency& residency,
+                           const LoadProgress& progress) {
+  residency_ = residency;
+  EXPERTD_ASSIGN_OR_RETURN(footprint_, Measure());
+  EXPERTD_RETURN_IF_ERROR(CheckFit(footprint_, device()));
+  EXPERTD_RETURN_IF_ERROR(Allocate());
   std::int64_t done = 0;
-  for (const int layer : layers) {
-    const std::vector<MatrixId> matrices = MatricesOf(source.spec(), layer);
-    for (const MatrixId id : matrices) {
-      EXPERTD_RETURN_IF_ERROR(LoadMatrix(source, id));
-      if (progress) {
-        EXPERTD_RETURN_IF_ERROR(progress(++done, std::ssize(matrices) * std::ssize(layers)));
-      }
+  for (const auto& [layer, formats] : residency.layers) {
+    EXPERTD_ASSIGN_OR_RETURN(Parameters parameters, source.ReadParameters(layer));
+    EXPERTD_RETURN_IF_ERROR(LoadParameters(layer, std::move(parameters)));
+    const std::vector<MatrixSlot> slots = SlotsOf(residency, layer);
+    for (const MatrixSlot& slot : slots) {
+      EXPERTD_RETURN_IF_ERROR(LoadMatrix(source, slot));
+      if (!progress) continue;
+      EXPERTD_RETURN_IF_ERROR(progress(++done, std::ssize(slots) * std::ssize(residency.layers)));
     }
   }
   return absl::OkStatus();

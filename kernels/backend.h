@@ -1,74 +1,50 @@
 // The interface between the engine and a device.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/layer_spec.h"
+#include "kernels/batch.h"
 #include "kernels/weight_source.h"
 
 namespace expertd {
 
-// Consecutive tokens of one request. The buffers lie in memory from Backend::AllocateHost.
-struct Segment {
-  int tokens = 0;  // T
-  DType input_type = DType::kBF16;
-  const std::byte* input = nullptr;  // [T, H]
-  DType output_type = DType::kBF16;
-  std::byte* output = nullptr;  // [T, H]
-  // [T, K]. Read if the caller routes, when every id must be kNoExpert or below E. Otherwise they
-  // receive the router's choice, best first, unless they are null.
-  std::int32_t* ids = nullptr;
-  float* weights = nullptr;
-};
+// What a backend keeps of a model.
+struct Residency {
+  Residency() = default;
+  Residency(const WeightSource& source, std::span<const int> layer_numbers, int max_batch_tokens,
+            std::optional<ExpertRange> some_experts = std::nullopt);
 
-// What the requests of one batch have in common.
-struct BatchKind {
-  int layer = 0;
-  bool caller_routes = false;
-  int top_k = 0;  // The layer's K, unless the caller routes.
+  // The number of the product's matrices that are held. The holder of expert 0 has the shared one.
+  int CountOf(Product product) const;
 
-  bool operator==(const BatchKind&) const = default;
-};
-
-struct Batch {
-  BatchKind kind;
-  std::vector<Segment> segments;
-
-  int tokens() const {
-    int sum = 0;
-    for (const Segment& segment : segments) sum += segment.tokens;
-    return sum;
-  }
-};
-
-// The largest batch, for which a backend sizes its scratch memory.
-struct BatchBudget {
-  static constexpr int kMaxTokens = 65536;
-
-  int tokens = 0;
-  int slots = 0;
-
-  static BatchBudget For(const LayerSpec& spec, int tokens) {
-    return {.tokens = tokens, .slots = std::max(tokens * spec.top_k, kMaxTopK)};
-  }
-
-  // A caller's K above the layer's leaves room for fewer tokens, but always for one.
-  int TokensAt(int top_k) const { return std::min(tokens, slots / top_k); }
+  LayerSpec spec;
+  BatchBudget budget;
+  std::map<int, PerProduct<Format>> layers;
+  ExpertRange experts;  // Routes to the others are masked.
 };
 
 // In bytes of the memory that holds the weights.
 struct Footprint {
-  std::int64_t layer = 0;
+  std::map<int, std::int64_t> layers;
   std::int64_t scratch = 0;
   std::int64_t free = 0;
+};
+
+// One matrix to load, and its place in a product.
+struct MatrixSlot {
+  MatrixId weights;
+  std::optional<MatrixId> bias;
+  Product product = Product::kUp;
+  int index = 0;   // Among the experts held.
+  int factor = 0;  // 1 for the up matrix of a gated product.
 };
 
 // Memory that the host and the device can both address, aligned for any element.
@@ -88,10 +64,10 @@ class Backend {
 
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 
-  // Allocates all weights and scratch, and loads `layers` of `source`. Call it once. What does not
+  // Allocates all weights and scratch, and loads them from `source`. Call it once. What does not
   // fit is refused before anything is read, with a range of layers that would.
-  absl::Status Load(const WeightSource& source, std::span<const int> layers,
-                    const BatchBudget& budget, const LoadProgress& progress);
+  absl::Status Load(const WeightSource& source, const Residency& residency,
+                    const LoadProgress& progress);
 
   // Begins a batch of at least one token within the budget, on a layer that is loaded. It returns
   // quickly; `batch` and its buffers must stay as they are until Wait returns.
@@ -103,11 +79,20 @@ class Backend {
   // Start, then Wait.
   absl::Status Run(const Batch& batch);
 
+  // What Load allocated.
+  const Footprint& footprint() const { return footprint_; }
+
  protected:
-  virtual absl::StatusOr<Footprint> Measure(const LayerSpec& spec, const BatchBudget& budget) = 0;
-  virtual absl::Status Allocate(const LayerSpec& spec, std::span<const int> layers,
-                                const BatchBudget& budget) = 0;
-  virtual absl::Status LoadMatrix(const WeightSource& source, MatrixId id) = 0;
+  const Residency& residency() const { return residency_; }
+
+  virtual absl::StatusOr<Footprint> Measure() = 0;
+  virtual absl::Status Allocate() = 0;
+  virtual absl::Status LoadParameters(int layer, Parameters parameters) = 0;
+  virtual absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) = 0;
+
+ private:
+  Residency residency_;
+  Footprint footprint_;
 };
 
 }  // namespace expertd

@@ -2,43 +2,20 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <map>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "kernels/layer_spec.h"
+#include "absl/status/statusor.h"
+#include "kernels/formats.h"
+#include "kernels/layer_tensors.h"
 
 namespace expertd {
 
-// A matrix [outputs, inputs] is row-major and applied as y = W x.
-enum class Role : std::uint8_t {
-  kRouter,  // [E, H]
-  kGate,    // [I, H]
-  kUp,      // [I, H]
-  kDown,    // [H, I]
-};
-
-struct MatrixId {
-  int layer = 0;
-  Role role = Role::kRouter;
-  int expert = 0;  // 0 for the router.
-
-  auto operator<=>(const MatrixId&) const = default;
-};
-
-struct MatrixShape {
-  int outputs = 0;
-  int inputs = 0;
-
-  std::int64_t elements() const { return std::int64_t{outputs} * inputs; }
-};
-
-MatrixShape ShapeOf(const LayerSpec& spec, Role role);
-
-// Every matrix of one layer: the router, then each expert's gate, up and down.
-std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer);
+// Those that a layer has. Gains include their centre, and the router includes its gain.
+using Parameters = std::map<Role, std::vector<float>>;
 
 // The MoE layers of one model, read a matrix at a time. Thread-safe.
 class WeightSource {
@@ -51,19 +28,34 @@ class WeightSource {
   // The model's own numbers for its MoE layers, ascending.
   const std::vector<int>& layers() const { return layers_; }
 
-  // Fills `out` with a matrix's elements from number `first` on, converted to `dtype`.
-  absl::Status Read(MatrixId id, DType dtype, std::span<std::byte> out,
-                    std::int64_t first = 0) const;
+  // The routed experts share one format, and so do the shared expert's matrices. It is plain, and
+  // quantised ones are widened, only if no other format holds them all.
+  PerProduct<Format> FormatsOf(int layer) const;
+
+  // Fills `out` with a matrix in `dtype`: its values, or for a quantised dtype, which must be the
+  // stored one, its codes.
+  absl::Status Read(MatrixId id, DType dtype, std::span<std::byte> out) const;
+  absl::StatusOr<std::vector<float>> ReadValues(MatrixId id) const;
+
+  // Fills `out` with a quantised matrix's scale for each `block`, which must lie within a stored
+  // one.
+  virtual absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const = 0;
+
+  absl::StatusOr<Parameters> ReadParameters(int layer) const;
+
+  // A few bytes that another checkpoint's tensor is unlikely to share.
+  virtual absl::StatusOr<std::string> Sample(MatrixId id) const = 0;
 
  protected:
   WeightSource(const LayerSpec& spec, std::vector<int> layers)
       : spec_(spec), layers_(std::move(layers)) {}
 
-  virtual DType StoredType(MatrixId id) const = 0;
-  virtual absl::Status ReadStored(MatrixId id, std::int64_t first,
-                                  std::span<std::byte> out) const = 0;
+  virtual Encoding EncodingOf(MatrixId id) const = 0;
+  virtual absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const = 0;
 
  private:
+  Format CommonFormat(int layer, std::initializer_list<Product> products) const;
+
   LayerSpec spec_;
   std::vector<int> layers_;
 };

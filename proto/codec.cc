@@ -18,7 +18,8 @@ static_assert(static_cast<int>(DType::kBF16) == v1::DTYPE_BF16 &&
               static_cast<int>(DType::kF16) == v1::DTYPE_F16 &&
               static_cast<int>(DType::kF32) == v1::DTYPE_F32 &&
               static_cast<int>(DType::kI32) == v1::DTYPE_I32 &&
-              static_cast<int>(DType::kI64) == v1::DTYPE_I64);
+              static_cast<int>(DType::kI64) == v1::DTYPE_I64 &&
+              static_cast<int>(DType::kF8E4M3) == v1::DTYPE_F8_E4M3);
 
 // Far above any real header. It bounds the time and memory that a hostile one can cost.
 constexpr int kMaxHeaderBytes = 16 << 10;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,11 +27,14 @@
 ABSL_FLAG(std::string, model, "",
           "A folder with config.json and safetensors, such as a Hugging Face snapshot.");
 ABSL_FLAG(std::string, demo, "",
-          "Random weights: small (plain --demo), qwen3-30b-a3b or mixtral-8x7b.");
+          "Random weights: small (plain --demo), qwen3-30b-a3b, qwen3-30b-a3b-fp8, mixtral-8x7b, "
+          "deepseek-v3-fp8 or gpt-oss-120b-mxfp4.");
 ABSL_FLAG(std::string, device, "auto",
           "cuda, cpu, or auto: a Hopper GPU if there is one, else the CPU.");
 ABSL_FLAG(std::string, layers, "",
           "Hold only the MoE layers in this inclusive range, such as 0-11 or 7.");
+ABSL_FLAG(std::string, experts, "",
+          "Hold only the experts in this inclusive range, such as 0-63. Outputs are partial sums.");
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address. Port 0 takes any free port.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464", "The HTTP address of /metrics.");
 ABSL_FLAG(bool, allow_unauthenticated, false,
@@ -64,23 +68,37 @@ absl::StatusOr<Model> OpenModel() {
   if (demo.empty()) return OpenCheckpoint(directory);
   EXPERTD_ASSIGN_OR_RETURN(const Preset preset, FindPreset(demo));
   return Model{.family = "demo:" + demo,
-               .weights = CreateDemoWeights(preset.spec, preset.num_layers)};
+               .weights = CreateDemoWeights(preset.spec, preset.num_layers, preset.format)};
 }
 
-absl::StatusOr<std::vector<int>> SelectLayers(std::vector<int> layers, const std::string& range) {
-  if (range.empty()) return layers;
+// Those of the model's `numbers`, which are `what`, that lie in the flag's range.
+absl::StatusOr<std::vector<int>> Select(const absl::Flag<std::string>& flag,
+                                        std::vector<int> numbers, const char* what) {
+  const std::string range = absl::GetFlag(flag);
+  if (range.empty()) return numbers;
   const std::vector<std::string> ends = absl::StrSplit(range, '-');
   int first = 0;
   int last = 0;
   if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &first) ||
       !absl::SimpleAtoi(ends.back(), &last) || first > last) {
-    return Invalid("--layers must be a range like 0-11, or one layer, got '", range, "'");
+    return Invalid("--", flag.Name(), " must be a range like 0-11, or one number, got '", range,
+                   "'");
   }
-  const std::string all = RangesText(layers);
-  const bool past_the_end = last > layers.back();
-  std::erase_if(layers, [&](int layer) { return layer < first || layer > last; });
-  if (!layers.empty() && !past_the_end) return layers;
-  return Invalid("--layers=", range, " does not suit this model, whose MoE layers are ", all);
+  const std::string all = RangesText(numbers);
+  const bool past_the_end = last > numbers.back();
+  std::erase_if(numbers, [&](int number) { return number < first || number > last; });
+  if (!numbers.empty() && !past_the_end) return numbers;
+  return Invalid("--", flag.Name(), "=", range, " does not suit this model, whose ", what, " are ",
+                 all);
+}
+
+absl::Status SelectParts(const WeightSource& weights, Server::Options& options) {
+  EXPERTD_ASSIGN_OR_RETURN(options.layers, Select(FLAGS_layers, weights.layers(), "MoE layers"));
+  std::vector<int> experts(weights.spec().num_experts);
+  std::iota(experts.begin(), experts.end(), 0);
+  EXPERTD_ASSIGN_OR_RETURN(experts, Select(FLAGS_experts, experts, "experts"));
+  options.experts = {experts.front(), static_cast<int>(experts.size())};
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Server::Options> ReadOptions() {
@@ -137,8 +155,7 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   EXPERTD_ASSIGN_OR_RETURN(Server::Options options, ReadOptions());
   EXPERTD_ASSIGN_OR_RETURN(const int cpu_threads, FlagInRange(FLAGS_cpu_threads, 0, 1024));
   EXPERTD_ASSIGN_OR_RETURN(Model model, OpenModel());
-  EXPERTD_ASSIGN_OR_RETURN(options.layers,
-                           SelectLayers(model.weights->layers(), absl::GetFlag(FLAGS_layers)));
+  EXPERTD_RETURN_IF_ERROR(SelectParts(*model.weights, options));
   EXPERTD_ASSIGN_OR_RETURN(OpenedDevice device,
                            OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
   const std::string what = absl::StrCat(

@@ -25,7 +25,8 @@ class RpcServer;
 class Server {
  public:
   struct Options {
-    std::vector<int> layers;  // Some of the model's, ascending.
+    std::vector<int> layers;             // Some of the model's, ascending.
+    std::optional<ExpertRange> experts;  // By default, all.
     Address listen;
     Address metrics_listen;
     int max_batch_tokens = 0;
@@ -62,7 +63,7 @@ class Server {
   Model model_;
   std::unique_ptr<Backend> backend_;
   Options options_;
-  BatchBudget budget_;
+  Residency residency_;
   std::shared_ptr<BufferPool> pool_;
   Metrics metrics_;
   Engine engine_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -14,11 +15,16 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "tensors are little-endian");
 
-constexpr std::array<std::pair<DType, std::string_view>, 5> kNames = {{{DType::kBF16, "BF16"},
-                                                                       {DType::kF16, "F16"},
-                                                                       {DType::kF32, "F32"},
-                                                                       {DType::kI32, "I32"},
-                                                                       {DType::kI64, "I64"}}};
+constexpr auto kNames = std::to_array<std::pair<DType, std::string_view>>({
+    {DType::kBF16, "BF16"},
+    {DType::kF16, "F16"},
+    {DType::kF32, "F32"},
+    {DType::kI32, "I32"},
+    {DType::kI64, "I64"},
+    {DType::kF8E4M3, "F8_E4M3"},
+    {DType::kF8E8M0, "F8_E8M0"},
+    {DType::kU8, "U8"},
+});
 
 struct Bf16Element {
   using Bits = std::uint16_t;
@@ -52,6 +58,45 @@ struct F16Element {
   }
 };
 
+// It has no infinity: magnitudes above 448 saturate.
+struct E4m3Element {
+  using Bits = std::uint8_t;
+  static constexpr std::uint32_t kRebias = (127U - 7U) << 23;
+
+  static float Widen(Bits bits) {
+    const std::uint32_t magnitude = bits & 0x7FU;
+    float value = std::bit_cast<float>((magnitude << 20) + kRebias);
+    if (magnitude < 0x08U) value = static_cast<float>(magnitude) * 0x1p-9F;
+    if (magnitude == 0x7FU) value = std::numeric_limits<float>::quiet_NaN();
+    return (bits & 0x80U) != 0 ? -value : value;
+  }
+
+  static Bits Narrow(float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
+    if (magnitude > 0x7F800000U) return 0x7F;
+    std::uint32_t code = (magnitude - kRebias + 0x7FFFFU + ((magnitude >> 20) & 1U)) >> 20;
+    if (magnitude < kRebias + (1U << 23)) {
+      code = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xFU;
+    }
+    return static_cast<Bits>(((bits >> 24) & 0x80U) | std::min(code, 0x7EU));
+  }
+};
+
+// A power of two. Narrowing keeps the exponent alone.
+struct E8m0Element {
+  using Bits = std::uint8_t;
+
+  static float Widen(Bits bits) {
+    const std::uint32_t top_of_fraction = bits == 0 || bits == 0xFF ? 1U << 22 : 0;  // 2^-127, NaN
+    return std::bit_cast<float>(std::uint32_t{bits} << 23 | top_of_fraction);
+  }
+
+  static Bits Narrow(float value) {
+    return static_cast<Bits>(std::bit_cast<std::uint32_t>(value) >> 23);
+  }
+};
+
 struct F32Element {
   using Bits = float;
   static float Widen(Bits bits) { return bits; }
@@ -67,6 +112,10 @@ void WithElement(DType dtype, const Visitor& visit) {
       return visit(F16Element{});
     case DType::kF32:
       return visit(F32Element{});
+    case DType::kF8E4M3:
+      return visit(E4m3Element{});
+    case DType::kF8E8M0:
+      return visit(E8m0Element{});
     default:
       std::abort();
   }

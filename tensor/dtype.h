@@ -1,6 +1,7 @@
 // Names, sizes and conversions of tensor elements.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -36,6 +37,14 @@ constexpr std::uint16_t FloatToBf16(float value) {
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return 0x7FFF;
   return static_cast<std::uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
 }
+
+// Element `index` of E2M1 values that lie two to a byte, the low nibble first.
+constexpr unsigned NibbleAt(const std::byte* bytes, std::int64_t index) {
+  return (std::to_integer<unsigned>(bytes[index / 2]) >> (index % 2 * 4)) & 0xFU;
+}
+
+inline constexpr std::array<float, 16> kE2m1Values = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                      -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
 // Converts `count` floating-point elements, rounding to nearest even. Any alignment will do.
 void Convert(DType from, const void* source, DType to, void* destination, std::int64_t count);

@@ -5,8 +5,13 @@ add_executable(expertd_tests
   client/failures_test.cc
   client/round_trip_test.cc
   kernels/accuracy_test.cc
+  kernels/formats_test.cc
   kernels/invariance_test.cc
+  kernels/large_test.cc
+  kernels/loaded_layer.cc
+  kernels/property_test.cc
   kernels/reference_test.cc
+  kernels/routing_test.cc
   kernels/simd_targets_test.cc
   proto/codec_test.cc
   server/batcher_test.cc

@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/ranges.h"
 #include "base/status.h"
+#include "client/optional_inputs.h"
 #include "tensor/dtype.h"
 #include "tensor/safetensors.h"
 
@@ -44,19 +46,12 @@ class Tensors {
 absl::StatusOr<ForwardCall> ReadCall(const ForwardFiles& files, Tensors& tensors) {
   EXPERTD_ASSIGN_OR_RETURN(const auto file, SafetensorsFile::Open(files.input));
   const std::vector<std::string> names = file.Names();
-  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-  for (const char* name : {"router_input", "router_logits", "hidden_scales"}) {
-    if (has(name))
-      return Invalid(files.input, ": ", name, " is not supported, and will not be ignored");
-  }
-  ForwardCall call = {.layer = files.layer};
+  ForwardCall call = {
+      .layer = files.layer, .routed_only = files.routed_only, .allow_partial = files.allow_partial};
   EXPERTD_ASSIGN_OR_RETURN(call.hidden_states, tensors.Read(file, "hidden_states"));
-  call.output =
-      tensors.Make(files.output_dtype.value_or(call.hidden_states.dtype), call.hidden_states.shape);
-  if (has("topk_ids") || has("topk_weights")) {
-    auto& routes = call.routes.emplace();
-    EXPERTD_ASSIGN_OR_RETURN(routes.ids, tensors.Read(file, "topk_ids"));
-    EXPERTD_ASSIGN_OR_RETURN(routes.weights, tensors.Read(file, "topk_weights"));
+  for (const auto& [name, member] : kOptionalInputs) {
+    if (std::ranges::count(names, name) == 0) continue;
+    EXPERTD_ASSIGN_OR_RETURN(call.*member, tensors.Read(file, name));
   }
   return call;
 }
@@ -67,7 +62,7 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
   ModelInfo info;
   EXPERTD_RETURN_IF_ERROR(FromServer(connection, Client(connection).Describe(info)));
   const auto line = [&](const char* name, const absl::AlphaNum& value) {
-    out << absl::StrFormat("%-19s%s\n", absl::StrCat(name, ":"), OneLine(value.Piece()));
+    out << absl::StrFormat("%-20s%s\n", absl::StrCat(name, ":"), OneLine(value.Piece()));
   };
   line("version", info.version);
   line("family", info.family);
@@ -77,7 +72,12 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
   line("hidden_size", info.hidden_size);
   line("expert_width", info.expert_width);
   line("num_experts", info.num_experts);
+  line("experts", absl::StrCat(info.first_expert, "-", info.first_expert + info.experts_held - 1));
   line("top_k", info.top_k);
+  line("latent_size", info.latent_size);
+  line("shared_width", info.shared_width);
+  line("needs_router_input", info.needs_router_input ? "true" : "false");
+  line("formats", absl::StrJoin(info.formats, ", "));
   line("compute_dtype", DTypeText(info.compute_dtype));
   line("max_batch_tokens", info.max_batch_tokens);
   line("max_message_bytes", info.max_message_bytes);
@@ -93,12 +93,15 @@ absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles&
   ModelInfo info;
   EXPERTD_RETURN_IF_ERROR(FromServer(connection, client.Describe(info)));
 
+  const DType usual =
+      DefaultOutputType(call.hidden_states.dtype, info.experts_held < info.num_experts);
+  call.output = tensors.Make(files.output_dtype.value_or(usual), call.hidden_states.shape);
   std::map<std::string, TensorView> results = {{"output", AsConst(call.output)}};
-  // With another hidden size the call is about to be refused.
-  if (Shape shape = call.output.shape;
-      files.return_routing && !shape.empty() && shape.back() == info.hidden_size) {
+  // With another hidden size and no ids, the call is about to be refused.
+  if (Shape shape = call.output.shape; files.return_routing && !shape.empty() &&
+                                       (shape.back() == info.hidden_size || call.topk_ids)) {
     shape.back() = info.top_k;
-    if (call.routes) shape = call.routes->ids.shape;
+    if (call.topk_ids) shape = call.topk_ids->shape;
     call.routes_used = {tensors.Make(DType::kI32, shape), tensors.Make(DType::kF32, shape)};
     results["topk_ids"] = AsConst(call.routes_used->ids);
     results["topk_weights"] = AsConst(call.routes_used->weights);

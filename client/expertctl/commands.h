@@ -18,6 +18,8 @@ struct ForwardFiles {
   std::string output;
   std::optional<DType> output_dtype;
   bool return_routing = false;
+  bool routed_only = false;
+  bool allow_partial = false;
 };
 
 absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles& files,

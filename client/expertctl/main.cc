@@ -16,13 +16,18 @@ ABSL_FLAG(absl::Duration, timeout, absl::FromChrono(expertd::ClientOptions().tim
 ABSL_FLAG(absl::optional<int>, layer, absl::nullopt,
           "forward: the layer, numbered as in the checkpoint.");
 ABSL_FLAG(std::string, input, "",
-          "forward: safetensors with hidden_states, and optionally topk_ids and topk_weights.");
+          "forward: safetensors with hidden_states and, where they apply, hidden_scales, "
+          "router_input, router_logits, topk_ids and topk_weights.");
 ABSL_FLAG(std::string, output, "",
           "forward: the safetensors file to write, with the tensor `output`.");
 ABSL_FLAG(std::string, output_dtype, "",
-          "forward: BF16, F16 or F32. By default, that of hidden_states.");
+          "forward: BF16, F16 or F32. By default, that of hidden_states; F32 for a partial sum.");
 ABSL_FLAG(bool, return_routing, false,
           "forward: also write the topk_ids and topk_weights that were used.");
+ABSL_FLAG(bool, routed_only, false,
+          "forward: with topk_ids and topk_weights, run the routed experts alone.");
+ABSL_FLAG(bool, allow_partial, false,
+          "forward: accept a partial sum from a server that holds only some experts.");
 
 namespace expertd {
 namespace {
@@ -41,7 +46,9 @@ absl::Status Forward(const ClientOptions& connection) {
                               .input = absl::GetFlag(FLAGS_input),
                               .output = absl::GetFlag(FLAGS_output),
                               .output_dtype = DTypeNamed(dtype),
-                              .return_routing = absl::GetFlag(FLAGS_return_routing)};
+                              .return_routing = absl::GetFlag(FLAGS_return_routing),
+                              .routed_only = absl::GetFlag(FLAGS_routed_only),
+                              .allow_partial = absl::GetFlag(FLAGS_allow_partial)};
   if (!layer || files.input.empty() || files.output.empty()) {
     return Invalid("forward needs --layer, --input and --output; see --help");
   }

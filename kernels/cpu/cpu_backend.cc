@@ -4,73 +4,77 @@
 #include <array>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 #include <vector>
 
 #include "base/host_limits.h"
 #include "base/status.h"
-#include "kernels/cpu/packed_matrix.h"
+#include "kernels/cpu/products.h"
 #include "kernels/cpu/routing.h"
 #include "tensor/dtype.h"
 
 namespace expertd::cpu {
 namespace {
 
-// A task is this many rows by this many panels: the rows stay in L2 while the panels pass by.
-constexpr int kRowsPerTask = 48;
-constexpr int kPanelsPerTask = 4;
-
-// Rows of floats. Pages are touched only when a batch needs them.
-class Rows {
- public:
-  Rows() = default;
-  // An odd number of cache lines apart, so that a task's rows do not compete for the same L1 sets.
-  Rows(std::int64_t count, int width) : count_(count), stride_(RoundUp(width, 32) + 16) {}
-
-  void Allocate() { data_ = std::make_unique_for_overwrite<float[]>(count_ * stride_); }
-  std::int64_t bytes() const { return count_ * stride_ * std::int64_t{sizeof(float)}; }
-  std::int64_t stride() const { return stride_; }
-  float* operator[](int row) const { return &data_[row * stride_]; }
-
- private:
-  std::int64_t count_ = 0;
-  std::int64_t stride_ = 0;
-  std::unique_ptr<float[]> data_;
-};
-
-struct Activations {
-  Activations() = default;
-  Activations(const LayerSpec& spec, const BatchBudget& budget)
+struct Scratch {
+  Scratch() = default;
+  Scratch(const LayerSpec& spec, const BatchBudget& budget)
       : x(budget.tokens, spec.hidden_size),
-        logits(budget.tokens, PackedMatrix(spec, Role::kRouter).padded_outputs()),
-        h(budget.slots, PackedMatrix(spec, Role::kUp).padded_outputs()),
-        y(budget.slots, PackedMatrix(spec, Role::kDown).padded_outputs()) {}
+        r(budget.tokens, spec.router.separate_input ? spec.hidden_size : 0),
+        logits(budget.tokens, spec.num_experts),
+        v(budget.tokens, spec.latent_size),
+        h(budget.slots, spec.expert_width),
+        y(budget.slots, spec.routed_size()),
+        shared_h(budget.tokens, spec.shared_width),
+        shared_y(budget.tokens, spec.shared_width > 0 ? spec.hidden_size : 0) {}
 
-  std::array<Rows*, 4> all() { return {&x, &logits, &h, &y}; }
+  auto all() { return std::array{&x, &r, &logits, &v, &h, &y, &shared_h, &shared_y}; }
 
-  Rows x;
-  Rows logits;
-  Rows h;
-  Rows y;
+  Activations x;  // The input, and at the end the routed part of the output.
+  Activations r;
+  Activations logits;
+  Activations v;  // The latent input, and then the latent sum.
+  Activations h;
+  Activations y;
+  Activations shared_h;
+  Activations shared_y;
 };
 
 struct Layer {
-  explicit Layer(const LayerSpec& spec) {
-    router.emplace_back(spec, Role::kRouter);
-    for (int expert = 0; expert < spec.num_experts; ++expert) {
-      up.emplace_back(spec, Role::kUp);
-      down.emplace_back(spec, Role::kDown);
+  Layer(const Residency& residency, const PerProduct<Format>& formats)
+      : router(ShapeOf(residency.spec, Role::kRouter), false, residency.spec.held_router_type()) {
+    for (const Product product : kProducts) {
+      const ProductSpec spec = SpecOf(residency.spec, product);
+      const DType dtype =
+          EncodingFor(formats[product], residency.spec.compute_type, spec.shape).dtype;
+      matrices[product].assign(residency.CountOf(product), {spec.shape, spec.gated(), dtype});
     }
   }
 
-  std::vector<PackedMatrix>& of(Role role) {
-    if (role == Role::kRouter) return router;
-    return role == Role::kDown ? down : up;
+  // Empty if the layer lacks it.
+  std::span<const float> operator[](Role role) const {
+    const auto found = parameters.find(role);
+    return found == parameters.end() ? std::span<const float>() : found->second;
   }
 
-  std::vector<PackedMatrix> router;  // Just one.
-  std::vector<PackedMatrix> up;
-  std::vector<PackedMatrix> down;
+  PackedMatrix router;
+  PerProduct<std::vector<PackedMatrix>> matrices;
+  Parameters parameters;
 };
+
+void MultiplyBy(std::span<float> row, std::span<const float> gain) {
+  for (std::size_t i = 0; i < gain.size(); ++i) row[i] *= gain[i];
+}
+
+float InverseRms(std::span<const float> row, const Norm& norm) {
+  if (!norm.enabled) return 1;
+  const float squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0F);
+  return 1 / std::sqrt(squares / static_cast<float>(row.size()) + norm.epsilon);
+}
+
+void ReadRow(const Rows& rows, std::int64_t token, std::span<float> out) {
+  Convert(rows.dtype, rows.Row(token), DType::kF32, out.data(), std::ssize(out));
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -83,26 +87,35 @@ class CpuBackend final : public Backend {
 
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
     HostMemory memory(static_cast<std::byte*>(std::malloc(bytes)), std::free);
-    if (!memory)
-      return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
-    return memory;
+    if (memory) return memory;
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   }
 
   absl::Status Start(const Batch& batch) override {
-    batch_ = &batch;
+    kind_ = batch.kind;
+    layer_ = &layers_.at(kind_.layer);
+    tokens_.clear();
+    for (const Segment& segment : batch.segments) {
+      for (int i = 0; i < segment.tokens; ++i) tokens_.push_back({&segment, i});
+    }
     return absl::OkStatus();
   }
 
   absl::Status Wait() override {
-    const Layer& layer = layers_.at(batch_->kind.layer);
-    Ingest();
-    if (!batch_->kind.caller_routes) Route(layer);
-    plan_.Build(ids_, batch_->kind.top_k, spec_.num_experts);
-    Multiply(layer.up, plan_.first_row, activations_.h, spec_.compute_type,
-             [&](int row) { return activations_.x[plan_.token_of_row[row]]; });
-    Multiply(layer.down, plan_.first_row, activations_.y, spec_.compute_type,
-             [&](int row) { return activations_.h[row]; });
-    Finalize();
+    const bool latent = spec().latent_size > 0;
+    const bool projects = latent && !kind_.routed_only;
+    const bool shared = residency().CountOf(Product::kSharedUp) > 0 && !kind_.routed_only;
+    const Activations& v = latent ? scratch_.v : scratch_.x;
+    const Activations& ends = kind_.routed_only ? v : scratch_.x;
+    Ingest(ends);
+    if (kind_.given == Given::kNothing) ComputeLogits();
+    Route();
+    if (shared) RunSharedExpert();
+    if (projects) ProjectIn();
+    RunRoutedExperts(v);
+    Combine(v);
+    if (projects) RunDense(Product::kLatentOut, v, scratch_.x);
+    Emit(ends, shared);
     return absl::OkStatus();
   }
 
@@ -112,40 +125,49 @@ class CpuBackend final : public Backend {
     std::int64_t index;  // Within the segment.
   };
 
-  struct Task {
-    const PackedMatrix* matrix;
-    int first_row;
-    int rows;
-    int first_panel;
-  };
+  const LayerSpec& spec() const { return residency().spec; }
 
-  absl::StatusOr<Footprint> Measure(const LayerSpec& spec, const BatchBudget& budget) override {
-    const auto bytes = [&](Role role) { return PackedMatrix(spec, role).bytes(); };
-    Footprint footprint = {
-        .layer = bytes(Role::kRouter) + spec.num_experts * (bytes(Role::kUp) + bytes(Role::kDown)),
-        .scratch = std::max(bytes(Role::kRouter), bytes(Role::kDown)),
-        .free = AvailableMemoryBytes()};
-    for (Activations activations(spec, budget); const Rows* rows : activations.all()) {
+  absl::StatusOr<Footprint> Measure() override {
+    Footprint footprint = {.free = AvailableMemoryBytes()};
+    for (const auto& [number, formats] : residency().layers) {
+      const Layer layer(residency(), formats);
+      footprint.layers[number] = layer.router.bytes();
+      for (const std::vector<PackedMatrix>& matrices : layer.matrices) {
+        if (matrices.empty()) continue;
+        footprint.layers[number] += std::ssize(matrices) * matrices[0].bytes();
+        footprint.scratch = std::max(footprint.scratch, matrices[0].bytes());  // For staging.
+      }
+    }
+    for (Scratch scratch(spec(), residency().budget); const Activations* rows : scratch.all()) {
       footprint.scratch += rows->bytes();
     }
     return footprint;
   }
 
-  absl::Status Allocate(const LayerSpec& spec, std::span<const int> layers,
-                        const BatchBudget& budget) override {
-    spec_ = spec;
-    for (const int layer : layers) layers_.emplace(layer, spec);
-    activations_ = Activations(spec, budget);
-    for (Rows* rows : activations_.all()) rows->Allocate();
+  absl::Status Allocate() override {
+    for (const auto& [number, formats] : residency().layers) {
+      layers_.try_emplace(number, residency(), formats);
+    }
+    scratch_ = Scratch(spec(), residency().budget);
+    for (Activations* rows : scratch_.all()) rows->Allocate();
     return absl::OkStatus();
   }
 
-  absl::Status LoadMatrix(const WeightSource& source, MatrixId id) override {
-    PackedMatrix& matrix = layers_.at(id.layer).of(id.role)[id.expert];
-    staging_.resize(ShapeOf(spec_, id.role).elements() * SizeOf(matrix.dtype()));
-    EXPERTD_RETURN_IF_ERROR(source.Read(id, matrix.dtype(), staging_));
-    matrix.Pack(id.role, staging_.data(), threads_);
+  absl::Status LoadParameters(int number, Parameters parameters) override {
+    const std::vector<float> router = std::move(parameters.extract(Role::kRouter).mapped());
+    const DType dtype = spec().held_router_type();
+    staging_.resize(router.size() * SizeOf(dtype));
+    Convert(DType::kF32, router.data(), dtype, staging_.data(), std::ssize(router));
+    Layer& layer = layers_.at(number);
+    layer.router.Pack(0, staging_.data(), {}, {});
+    layer.parameters = std::move(parameters);
     return absl::OkStatus();
+  }
+
+  absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override {
+    return layers_.at(slot.weights.layer)
+        .matrices[slot.product][slot.index]
+        .Load(source, slot, staging_);
   }
 
   // Calls `work(t, segment, index within it)` for each token, in parallel.
@@ -156,98 +178,149 @@ class CpuBackend final : public Backend {
     for (int t = 0; t < tokens; ++t) work(t, *tokens_[t].segment, tokens_[t].index);
   }
 
-  void Ingest() {
-    tokens_.clear();
-    for (const Segment& segment : batch_->segments) {
-      for (int i = 0; i < segment.tokens; ++i) tokens_.push_back({&segment, i});
-    }
-    const std::int64_t top_k = batch_->kind.top_k;
+  void Ingest(const Activations& input) {
+    ForEachToken([&](int t, const Segment& segment, std::int64_t index) {
+      const std::span x = input[t];
+      ReadRow(segment.input, index, x);
+      for (std::size_t i = 0; i < x.size() && segment.input_scales; ++i) {
+        x[i] *= segment.input_scales.Row<float>(index)[i / kFp8Group];
+      }
+      RoundTo(spec().compute_type, x);
+      if (kind_.has_logits()) ReadRow(segment.logits, index, scratch_.logits[t]);
+      if (!segment.router_input) return;
+      ReadRow(segment.router_input, index, scratch_.r[t]);
+      RoundTo(spec().compute_type, scratch_.r[t]);
+    });
+  }
+
+  void ComputeLogits() {
+    const RouterSpec& router = spec().router;
+    const Activations& r = router.separate_input ? scratch_.r : scratch_.x;
+    const std::array every_token = {0, static_cast<int>(tokens_.size())};
+    RunProduct({std::span(&layer_->router, 1), every_token, r, scratch_.logits}, threads_);
+    const std::span bias = (*layer_)[Role::kRouterBias];
+    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
+      const float factor = router.logit_scale * InverseRms(r[t], router.input_norm);
+      for (std::size_t e = 0; float& logit : scratch_.logits[t]) {
+        logit = logit * factor + (bias.empty() ? 0 : bias[e++]);
+      }
+    });
+  }
+
+  void Route() {
+    const std::size_t top_k = kind_.top_k;
     ids_.resize(tokens_.size() * top_k);
     weights_.resize(ids_.size());
     ForEachToken([&](int t, const Segment& segment, std::int64_t index) {
-      const std::span x(activations_.x[t], spec_.hidden_size);
-      Convert(segment.input_type,
-              segment.input + index * std::ssize(x) * SizeOf(segment.input_type), DType::kF32,
-              x.data(), std::ssize(x));
-      RoundTo(spec_.compute_type, x);
-      if (!batch_->kind.caller_routes) return;
-      std::copy_n(segment.ids + index * top_k, top_k, &ids_[t * top_k]);
-      std::copy_n(segment.weights + index * top_k, top_k, &weights_[t * top_k]);
-    });
-  }
-
-  void Route(const Layer& layer) {
-    const std::array<int, 2> every_token = {0, static_cast<int>(tokens_.size())};
-    Multiply(layer.router, every_token, activations_.logits, DType::kF32,
-             [&](int t) { return activations_.x[t]; });
-    const std::int64_t top_k = spec_.top_k;
-    ForEachToken([&](int t, const Segment& segment, std::int64_t index) {
-      ChooseRoutes(spec_, activations_.logits[t], &ids_[t * top_k], &weights_[t * top_k]);
-      if (segment.ids == nullptr) return;
-      std::copy_n(&ids_[t * top_k], top_k, segment.ids + index * top_k);
-      std::copy_n(&weights_[t * top_k], top_k, segment.weights + index * top_k);
-    });
-  }
-
-  // Applies matrices[m] to rows first_row[m] up to first_row[m + 1], and rounds to `rounding`.
-  template <typename InputOfRow>
-  void Multiply(const std::vector<PackedMatrix>& matrices, std::span<const int> first_row,
-                const Rows& out, DType rounding, const InputOfRow& input_of_row) {
-    tasks_.clear();
-    for (std::size_t m = 0; m < matrices.size(); ++m) {
-      for (int row = first_row[m]; row < first_row[m + 1]; row += kRowsPerTask) {
-        for (int panel = 0; panel < matrices[m].panels(); panel += kPanelsPerTask) {
-          tasks_.push_back(
-              {&matrices[m], row, std::min(kRowsPerTask, first_row[m + 1] - row), panel});
+      const std::span ids(&ids_[t * top_k], top_k);
+      const std::span weights(&weights_[t * top_k], top_k);
+      if (kind_.has_ids()) std::copy_n(segment.ids.Row<std::int32_t>(index), top_k, ids.begin());
+      if (kind_.given == Given::kIdsAndWeights) {
+        ReadRow(segment.weights, index, weights);
+      } else {
+        const TokenRouter router(spec(), scratch_.logits[t]);
+        if (!kind_.has_ids()) router.Choose((*layer_)[Role::kSelectionBias], ids);
+        router.Weigh(ids, (*layer_)[Role::kExpertScales], weights);
+        if (segment.ids) std::ranges::copy(ids, segment.ids.Row<std::int32_t>(index));
+        for (std::size_t k = 0; k < top_k && kind_.has_ids() && spec().router.skip_nonpositive;
+             ++k) {
+          if (ids[k] != kNoExpert && router.score(ids[k]) <= 0) ids[k] = kNoExpert, weights[k] = 0;
         }
+        if (segment.weights) std::ranges::copy(weights, segment.weights.Row<float>(index));
       }
-    }
-#pragma omp parallel for num_threads(threads_) schedule(guided)
-    for (const Task& task : tasks_) {
-      const PackedMatrix& matrix = *task.matrix;
-      std::array<const float*, kRowsPerTask> inputs;
-      for (int r = 0; r < task.rows; ++r) inputs[r] = input_of_row(task.first_row + r);
-      const int panels = std::min(kPanelsPerTask, matrix.panels() - task.first_panel);
-      const std::int64_t width = matrix.outputs_per_panel();
-      float* first = out[task.first_row] + task.first_panel * width;
-      for (int p = 0; p < panels; ++p) {
-        MultiplyPanel(matrix.panel(task.first_panel + p), std::span(inputs).first(task.rows),
-                      matrix.gated(), first + p * width, out.stride());
-      }
-      for (int r = 0; r < task.rows; ++r) {
-        RoundTo(rounding, std::span(first + r * out.stride(), panels * width));
-      }
-    }
+      for (std::int32_t& id : ids) id = residency().experts.IndexOf(id);
+    });
+    plan_.Build(ids_, weights_, kind_.top_k, residency().experts.count);
   }
 
-  void Finalize() {
-    const int top_k = batch_->kind.top_k;
-    ForEachToken([&](int t, const Segment& segment, std::int64_t index) {
-      const std::span sum(activations_.x[t], spec_.hidden_size);  // The input is no longer needed.
+  ProductJob JobFor(Product product, std::span<const int> first_row, const Activations& input,
+                    const Activations& output) const {
+    return {layer_->matrices[product],
+            first_row,
+            input,
+            output,
+            spec().compute_type,
+            IsActivated(product) ? &spec().activation : nullptr};
+  }
+
+  void RunDense(Product product, const Activations& input, const Activations& output) {
+    const std::array every_token = {0, static_cast<int>(tokens_.size())};
+    RunProduct(JobFor(product, every_token, input, output), threads_);
+  }
+
+  void RunSharedExpert() {
+    RunDense(Product::kSharedUp, scratch_.x, scratch_.shared_h);
+    RunDense(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
+    const std::span w = (*layer_)[Role::kSharedWeight];
+    if (w.empty()) return;
+    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
+      const float gate =
+          TimesSigmoid(1, std::inner_product(w.begin(), w.end(), scratch_.x[t].begin(), 0.0F));
+      for (float& value : scratch_.shared_y[t]) value *= gate;
+    });
+  }
+
+  void ProjectIn() {
+    RunDense(Product::kLatentIn, scratch_.x, scratch_.v);
+    if (!spec().latent_norm.enabled) return;
+    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
+      const std::span v = scratch_.v[t];
+      const float factor = InverseRms(v, spec().latent_norm);
+      for (float& value : v) value *= factor;
+      MultiplyBy(v, (*layer_)[Role::kLatentGain]);
+      RoundTo(spec().compute_type, v);
+    });
+  }
+
+  void RunRoutedExperts(const Activations& input) {
+    ProductJob up = JobFor(Product::kUp, plan_.first_row, input, scratch_.h);
+    up.input_of_row = plan_.token_of_row;
+    if (spec().weight_on_input) up.row_weights = plan_.weight_of_row;
+    RunProduct(up, threads_);
+    RunProduct(JobFor(Product::kDown, plan_.first_row, scratch_.h, scratch_.y), threads_);
+  }
+
+  // The weighted sum of each token's expert outputs, in the order of its slots.
+  void Combine(const Activations& sums) {
+    const std::span gain = (*layer_)[Role::kOutputGain];
+    const bool gain_first = spec().gain_before_output_norm;
+    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
+      const std::span sum = sums[t];
       std::ranges::fill(sum, 0.0F);
-      for (int slot = t * top_k; slot < (t + 1) * top_k; ++slot) {
+      for (int slot = t * kind_.top_k; slot < (t + 1) * kind_.top_k; ++slot) {
         if (plan_.row_of_slot[slot] < 0) continue;
-        const float* y = activations_.y[plan_.row_of_slot[slot]];
-        const float weight = weights_[slot];
+        const std::span y = scratch_.y[plan_.row_of_slot[slot]];
+        if (gain_first) MultiplyBy(y, gain);
+        const float weight =
+            (spec().weight_on_input ? 1 : weights_[slot]) * InverseRms(y, spec().output_norm);
         for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += weight * y[i];
       }
-      Convert(DType::kF32, sum.data(), segment.output_type,
-              segment.output + index * std::ssize(sum) * SizeOf(segment.output_type),
+      if (!gain_first) MultiplyBy(sum, gain);
+      if (spec().latent_size > 0 && !kind_.routed_only) RoundTo(spec().compute_type, sum);
+    });
+  }
+
+  void Emit(const Activations& sums, bool shared) {
+    ForEachToken([&](int t, const Segment& segment, std::int64_t index) {
+      const std::span sum = sums[t];
+      for (std::size_t i = 0; i < sum.size() && shared; ++i) sum[i] += scratch_.shared_y[t][i];
+      Convert(DType::kF32, sum.data(), segment.output.dtype, segment.output.Row(index),
               std::ssize(sum));
     });
   }
 
   int threads_;
-  LayerSpec spec_;
   std::map<int, Layer> layers_;
   std::vector<std::byte> staging_;
-  Activations activations_;
-  const Batch* batch_ = nullptr;
+  Scratch scratch_;
+
+  // The running batch.
+  BatchKind kind_;
+  const Layer* layer_ = nullptr;
   std::vector<Token> tokens_;
   std::vector<std::int32_t> ids_;  // [T, K]
   std::vector<float> weights_;     // [T, K]
   Plan plan_;
-  std::vector<Task> tasks_;
 };
 
 }  // namespace

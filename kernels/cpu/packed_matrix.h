@@ -3,44 +3,54 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
+#include <vector>
 
+#include "kernels/backend.h"
 #include "kernels/cpu/panels.h"
-#include "kernels/weight_source.h"
 
 namespace expertd::cpu {
 
-// The router, an expert's down matrix, or its gate and up matrices side by side.
+// One matrix, or a gate and an up matrix that each take half of every panel.
 class PackedMatrix {
  public:
-  // The role kGate or kUp stands for both. Allocates nothing until the first Pack.
-  PackedMatrix(const LayerSpec& spec, Role role);
+  // Allocates nothing until the first Pack.
+  PackedMatrix(MatrixShape shape, bool gated, DType dtype);
 
-  DType dtype() const { return dtype_; }
   bool gated() const { return gated_; }
   int panels() const { return CeilDiv(shape_.outputs, outputs_per_panel_); }
   int outputs_per_panel() const { return outputs_per_panel_; }
-  int padded_outputs() const { return panels() * outputs_per_panel_; }
   std::int64_t bytes() const { return panels() * panel_bytes_; }
 
   Panel panel(int index) const {
-    return {.dtype = dtype_, .weights = &data_[index * panel_bytes_], .inputs = shape_.inputs};
+    const std::byte* codes = &data_[index * panel_bytes_];
+    return {dtype_, codes, codes + code_bytes_, shape_.inputs};
   }
 
-  // Takes in one row-major matrix of dtype().
-  void Pack(Role role, const void* matrix, int threads);
+  // [PanelWidth()], zeros if there are none.
+  const float* biases(int index) const {
+    return reinterpret_cast<const float*>(&data_[(index + 1) * panel_bytes_]) - PanelWidth();
+  }
+
+  // Takes in one factor, row-major. `scales` has one for each output and group of inputs.
+  void Pack(int factor, const std::byte* codes, std::span<const float> scales,
+            std::span<const float> bias);
+
+  // Reads one factor and packs it.
+  absl::Status Load(const WeightSource& source, const MatrixSlot& slot,
+                    std::vector<std::byte>& staging);
 
  private:
-  template <typename Element>
-  void PackElements(const Element* matrix, int first_lane, int threads);
+  // 0 if the codes have no scales.
+  int groups() const;
+  void PackOutput(std::byte* panel, int lane, const std::byte* codes, const float* scales) const;
 
   MatrixShape shape_;
-  DType dtype_;
   bool gated_;
+  DType dtype_;
   int outputs_per_panel_;
-  std::int64_t panel_bytes_;
-  std::unique_ptr<std::byte[]> data_;
+  std::int64_t code_bytes_;
+  std::int64_t panel_bytes_;  // Codes, scales, biases.
+  std::vector<std::byte> data_;
 };
 
 }  // namespace expertd::cpu

@@ -1,11 +1,15 @@
 #include "kernels/cpu/panels.h"
 
+#include <algorithm>
+#include <limits>
+
+#include "kernels/formats.h"
+
 // Highway compiles this file once for each SIMD target, and picks one at run time.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/panels.cc"
 #include "hwy/foreach_target.h"
-// These must follow it.
-#include "hwy/contrib/math/math-inl.h"
+// This must follow it.
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,28 +20,73 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 
-// Two sums a row, and three more vectors, must fit in the registers.
+using Shorts = hn::Rebind<std::int16_t, Floats>;
+
+static_assert(2 * hn::MaxLanes(Floats()) <= kMaxPanelWidth);
+
+// Two sums a row, and a few more vectors, must fit in the registers.
 constexpr int kMostRows = HWY_TARGET <= HWY_AVX3 ? 12 : 6;
 
-template <typename Weight>
-HWY_INLINE Vector LoadWeights(const Weight* weights) {
-  if constexpr (hwy::IsSame<Weight, float>()) {
-    return hn::LoadU(Floats(), weights);
+template <typename Element>
+HWY_INLINE Vector LoadFloats(const void* data, std::int64_t vector) {
+  const Element* first = static_cast<const Element*>(data) + vector * hn::Lanes(Floats());
+  if constexpr (hwy::IsSame<Element, float>()) {
+    return hn::LoadU(Floats(), first);
   } else {
-    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<Weight, Floats>(), weights));
+    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<Element, Floats>(), first));
   }
 }
 
-HWY_INLINE Vector SwiGlu(Vector gate, Vector up) {
-  const Floats d;
-  const Vector exponent = hn::Min(hn::Neg(gate), hn::Set(d, 88.0F));  // Exp's range ends here.
-  return hn::Mul(hn::Div(gate, hn::Add(hn::Set(d, 1.0F), hn::Exp(d, exponent))), up);
+HWY_INLINE hn::Vec<Shorts> LoadBytes(const void* data, std::int64_t vector) {
+  const auto* first = static_cast<const std::int8_t*>(data) + vector * hn::Lanes(Floats());
+  return hn::PromoteTo(Shorts(), hn::LoadU(hn::Rebind<std::int8_t, Floats>(), first));
 }
 
+// Codes become floats by way of F16, whose conversion handles subnormals at full speed.
+HWY_INLINE Vector FromF16Bits(hn::Vec<Shorts> bits, std::uint16_t mask) {
+  const auto kept = hn::And(bits, hn::Set(Shorts(), static_cast<std::int16_t>(mask)));
+  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), kept));
+}
+
+// A decoder gives the weights of one input, for `half` 0 or 1 of the panel, within one group.
+template <typename Element>
+struct PlainDecoder {
+  static constexpr int kGroup = std::numeric_limits<int>::max();
+  static Vector Scale(const Panel& /*panel*/, std::int64_t /*vector*/) {
+    return hn::Zero(Floats());
+  }
+  static Vector Weights(const Panel& panel, std::int64_t input, int half, Vector /*scale*/) {
+    return LoadFloats<Element>(panel.codes, 2 * input + half);
+  }
+};
+
+struct Fp8Decoder {
+  static constexpr int kGroup = kFp8Group;
+  static Vector Scale(const Panel& panel, std::int64_t vector) {
+    return hn::Mul(LoadFloats<float>(panel.scales, vector), hn::Set(Floats(), 0x1p8F));
+  }
+  static Vector Weights(const Panel& panel, std::int64_t input, int half, Vector scale) {
+    const auto bits = hn::ShiftLeft<7>(LoadBytes(panel.codes, 2 * input + half));
+    return hn::Mul(FromF16Bits(bits, 0xBF80), scale);
+  }
+};
+
+struct Mxfp4Decoder {
+  static constexpr int kGroup = kMxfp4Group;
+  static Vector Scale(const Panel& panel, std::int64_t vector) {
+    return hn::Mul(LoadFloats<hwy::bfloat16_t>(panel.scales, vector), hn::Set(Floats(), 0x1p14F));
+  }
+  static Vector Weights(const Panel& panel, std::int64_t input, int half, Vector scale) {
+    const auto bytes = LoadBytes(panel.codes, input);
+    const auto bits = half == 0 ? hn::ShiftRight<3>(hn::ShiftLeft<12>(bytes))  // Keeps the sign.
+                                : hn::ShiftLeft<5>(bytes);
+    return hn::Mul(FromF16Bits(bits, 0x8E00), scale);
+  }
+};
+
 // Multiplies rows kRows at a time, and hands the rest to the next smaller size.
-template <typename Weight, int kRows>
-void MultiplyRows(const Panel& panel, std::span<const float* const> rows, bool swiglu, float* out,
-                  std::int64_t stride) {
+template <typename Decoder, int kRows>
+HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> rows, float* sums) {
   const Floats d;
   const std::size_t lanes = hn::Lanes(d);
   for (; rows.size() >= kRows; rows = rows.subspan(kRows)) {
@@ -45,32 +94,43 @@ void MultiplyRows(const Panel& panel, std::span<const float* const> rows, bool s
     Vector high[kRows];
 #pragma GCC unroll 12
     for (int r = 0; r < kRows; ++r) low[r] = high[r] = hn::Zero(d);
-    const auto* weights = static_cast<const Weight*>(panel.weights);
-    for (std::int64_t i = 0; i < panel.inputs; ++i, weights += 2 * lanes) {
-      const Vector low_weights = LoadWeights(weights);
-      const Vector high_weights = LoadWeights(weights + lanes);
+    for (std::int64_t i = 0, group = 0; i < panel.inputs; ++group) {
+      const Vector low_scale = Decoder::Scale(panel, 2 * group);
+      const Vector high_scale = Decoder::Scale(panel, 2 * group + 1);
+      for (const auto end = std::min<std::int64_t>(i + Decoder::kGroup, panel.inputs); i < end;
+           ++i) {
+        const Vector low_weights = Decoder::Weights(panel, i, 0, low_scale);
+        const Vector high_weights = Decoder::Weights(panel, i, 1, high_scale);
 #pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        const Vector value = hn::Set(d, rows[r][i]);
-        low[r] = hn::MulAdd(low_weights, value, low[r]);
-        high[r] = hn::MulAdd(high_weights, value, high[r]);
+        for (int r = 0; r < kRows; ++r) {
+          const Vector value = hn::Set(d, rows[r][i]);
+          low[r] = hn::MulAdd(low_weights, value, low[r]);
+          high[r] = hn::MulAdd(high_weights, value, high[r]);
+        }
       }
     }
 #pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r, out += stride) {
-      hn::StoreU(swiglu ? SwiGlu(low[r], high[r]) : low[r], d, out);
-      if (!swiglu) hn::StoreU(high[r], d, out + lanes);
+    for (int r = 0; r < kRows; ++r, sums += 2 * lanes) {
+      hn::StoreU(low[r], d, sums);
+      hn::StoreU(high[r], d, sums + lanes);
     }
   }
-  if constexpr (kRows > 1) MultiplyRows<Weight, kRows - 1>(panel, rows, swiglu, out, stride);
+  if constexpr (kRows > 1) MultiplyRows<Decoder, kRows - 1>(panel, rows, sums);
 }
 
-void MultiplyPanelOnTarget(const Panel& panel, std::span<const float* const> rows, bool swiglu,
-                           float* out, std::int64_t stride) {
-  const auto multiply = panel.dtype == DType::kBF16  ? MultiplyRows<hwy::bfloat16_t, kMostRows>
-                        : panel.dtype == DType::kF16 ? MultiplyRows<hwy::float16_t, kMostRows>
-                                                     : MultiplyRows<float, kMostRows>;
-  multiply(panel, rows, swiglu, out, stride);
+void MultiplyPanelOnTarget(const Panel& panel, std::span<const float* const> rows, float* sums) {
+  switch (panel.dtype) {
+    case DType::kBF16:
+      return MultiplyRows<PlainDecoder<hwy::bfloat16_t>, kMostRows>(panel, rows, sums);
+    case DType::kF16:
+      return MultiplyRows<PlainDecoder<hwy::float16_t>, kMostRows>(panel, rows, sums);
+    case DType::kF8E4M3:
+      return MultiplyRows<Fp8Decoder, kMostRows>(panel, rows, sums);
+    case DType::kU8:
+      return MultiplyRows<Mxfp4Decoder, kMostRows>(panel, rows, sums);
+    default:
+      return MultiplyRows<PlainDecoder<float>, kMostRows>(panel, rows, sums);
+  }
 }
 
 int PanelWidthOnTarget() { return 2 * static_cast<int>(hn::Lanes(Floats())); }
@@ -91,9 +151,8 @@ int PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelWidthOnTarget)(); }
 
 const char* SimdTarget() { return HWY_DYNAMIC_DISPATCH(NameOfTarget)(); }
 
-void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, bool swiglu, float* out,
-                   std::int64_t stride) {
-  HWY_DYNAMIC_DISPATCH(MultiplyPanelOnTarget)(panel, rows, swiglu, out, stride);
+void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPanelOnTarget)(panel, rows, sums);
 }
 
 }  // namespace expertd::cpu

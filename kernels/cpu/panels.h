@@ -12,21 +12,24 @@
 
 namespace expertd::cpu {
 
+inline constexpr int kMaxPanelWidth = 128;
+
 // The outputs in one panel.
 int PanelWidth();
 
 // Such as "AVX2".
 const char* SimdTarget();
 
+// In U8, a byte holds an E2M1 code for each vector, the first in its low nibble.
 struct Panel {
   DType dtype = DType::kBF16;
-  const void* weights = nullptr;
+  const void* codes = nullptr;
+  // [groups of inputs, PanelWidth()]: F32 for each 128 in F8_E4M3, BF16 for each 32 in U8.
+  const void* scales = nullptr;
   int inputs = 0;
 };
 
-// For each row r, writes the panel's products with rows[r] at `out + r * stride`. With `swiglu` the
-// panel's two halves are gate and up, and the PanelWidth() / 2 activations are written instead.
-void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, bool swiglu, float* out,
-                   std::int64_t stride);
+// Writes the panel's products with each of `rows` to `sums` [rows, PanelWidth()].
+void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums);
 
 }  // namespace expertd::cpu

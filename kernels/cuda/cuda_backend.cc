@@ -8,8 +8,13 @@ namespace {
 // Left free for the driver, which loads each kernel at its first launch.
 constexpr std::int64_t kDriverReserveBytes = 128 << 20;
 
-std::int64_t InputBytes(const LayerSpec& spec, const BatchBudget& budget) {
-  return SizeOf(spec.compute_type) * budget.tokens * Geometry(spec).x_stride;
+// What cudaMalloc takes for the memory of a DeviceLayer or Scratch that `lay_out(arena)` makes.
+template <typename LayOut>
+std::int64_t BytesOf(const LayOut& lay_out) {
+  constexpr int kPageBytes = 2 << 20;
+  Arena arena;
+  lay_out(arena);
+  return RoundUp(arena.bytes(), kPageBytes);
 }
 
 }  // namespace
@@ -36,44 +41,67 @@ absl::StatusOr<HostMemory> CudaBackend::AllocateHost(std::int64_t bytes) {
   return AllocatePinned(bytes);
 }
 
-absl::StatusOr<Footprint> CudaBackend::Measure(const LayerSpec& spec, const BatchBudget& budget) {
+absl::StatusOr<Footprint> CudaBackend::Measure() {
   std::size_t free = 0;
   std::size_t total = 0;
   EXPERTD_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "to measure free memory"));
-  Footprint footprint = Pipeline::FootprintOf(spec, budget);
-  footprint.scratch += InputBytes(spec, budget) + kDriverReserveBytes;
-  footprint.free = static_cast<std::int64_t>(free);
+  Footprint footprint = {
+      .scratch =
+          BytesOf([&](Arena& arena) { return Scratch(residency(), arena); }) + kDriverReserveBytes,
+      .free = static_cast<std::int64_t>(free)};
+  for (const auto& layer : residency().layers) {
+    footprint.layers[layer.first] =
+        BytesOf([&](Arena& arena) { return DeviceLayer(residency(), layer.first, arena); });
+  }
   return footprint;
 }
 
-absl::Status CudaBackend::Allocate(const LayerSpec& spec, std::span<const int> layers,
-                                   const BatchBudget& budget) {
-  EXPERTD_ASSIGN_OR_RETURN(pipeline_, Pipeline::Create(spec, layers, budget, sm_count_, stream()));
-  EXPERTD_ASSIGN_OR_RETURN(x_, AllocateDevice(InputBytes(spec, budget), stream()));
-  constexpr std::int64_t kRouteBytes = sizeof *ids_ + sizeof *weights_;
-  EXPERTD_ASSIGN_OR_RETURN(routes_, AllocatePinned(budget.slots * kRouteBytes));
+absl::Status CudaBackend::Allocate() {
+  const auto allocate = [&](std::int64_t bytes) -> absl::StatusOr<Arena> {
+    EXPERTD_ASSIGN_OR_RETURN(memory_.emplace_back(), AllocateDevice(bytes, stream()));
+    return Arena(memory_.back().get());
+  };
+  for (const auto& [layer, bytes] : footprint().layers) {
+    EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(bytes));
+    layers_.try_emplace(layer, residency(), layer, arena);
+  }
+  EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(footprint().scratch - kDriverReserveBytes));
+  scratch_ = Scratch(residency(), arena);
+
+  const std::int64_t slots = residency().budget.slots;
+  EXPERTD_ASSIGN_OR_RETURN(routes_,
+                           AllocatePinned(slots * (SizeOf(DType::kI32) + SizeOf(DType::kF32))));
   ids_ = reinterpret_cast<std::int32_t*>(routes_.get());
-  weights_ = reinterpret_cast<float*>(ids_ + budget.slots);
+  weights_ = reinterpret_cast<float*>(ids_ + slots);
+  EXPERTD_ASSIGN_OR_RETURN(loader_, Loader::Create(residency().spec, stream()));
   return absl::OkStatus();
 }
 
-absl::Status CudaBackend::LoadMatrix(const WeightSource& source, MatrixId id) {
-  return pipeline_->LoadMatrix(source, id);
+absl::Status CudaBackend::LoadParameters(int layer, Parameters parameters) {
+  return loader_->LoadParameters(parameters, layers_.at(layer));
+}
+
+absl::Status CudaBackend::LoadMatrix(const WeightSource& source, const MatrixSlot& slot) {
+  return loader_->LoadMatrix(source, slot, layers_.at(slot.weights.layer));
+}
+
+Pipeline CudaBackend::PipelineFor(const Batch& batch) const {
+  return {residency(), layers_.at(batch.kind.layer), scratch_, batch, {stream_.get(), sm_count_}};
 }
 
 absl::Status CudaBackend::Start(const Batch& batch) {
   running_ = &batch;
-  auto* x = reinterpret_cast<std::uint16_t*>(x_.get());
-  EXPERTD_RETURN_IF_ERROR(pipeline_->Ingest(batch, x));
-  if (batch.kind.caller_routes) CopyRoutes(/*to_segments=*/false);
+  Pipeline pipeline = PipelineFor(batch);
+  EXPERTD_RETURN_IF_ERROR(pipeline.Ingest());
+  if (batch.kind.has_ids()) CopyRoutes(/*to_segments=*/false);
   const bool uses_routes =
-      std::ranges::any_of(batch.segments, [](const Segment& s) { return s.ids != nullptr; });
-  return pipeline_->Run(batch, x, uses_routes ? ids_ : nullptr, weights_);
+      std::ranges::any_of(batch.segments, [](const Segment& s) { return s.ids.data != nullptr; });
+  return pipeline.Run(uses_routes ? ids_ : nullptr, weights_);
 }
 
 absl::Status CudaBackend::Wait() {
   EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "while running a batch"));
-  if (!running_->kind.caller_routes) CopyRoutes(/*to_segments=*/true);
+  if (running_->kind.given != Given::kIdsAndWeights) CopyRoutes(/*to_segments=*/true);
   return absl::OkStatus();
 }
 
@@ -84,9 +112,9 @@ void CudaBackend::CopyRoutes(bool to_segments) {
     const auto copy = [&](auto* own, auto* staged) {
       std::copy_n(to_segments ? staged : own, slots, to_segments ? own : staged);
     };
-    if (segment.ids != nullptr) {
-      copy(segment.ids, ids_ + first);
-      copy(segment.weights, weights_ + first);
+    if (segment.ids) {
+      copy(segment.ids.Row<std::int32_t>(0), ids_ + first);
+      copy(segment.weights.Row<float>(0), weights_ + first);
     }
     first += slots;
   }

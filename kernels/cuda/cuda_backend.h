@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/cuda/loader.h"
 #include "kernels/cuda/pipeline.h"
 #include "kernels/cuda/runtime.h"
 
@@ -24,16 +27,16 @@ class CudaBackend final : public Backend {
   absl::Status Wait() override;
 
   // For callers whose tensors are already on the device. Valid after Load.
-  Pipeline& pipeline() { return *pipeline_; }
+  Pipeline PipelineFor(const Batch& batch) const;
   cudaStream_t stream() { return stream_.get(); }
 
  private:
   CudaBackend() = default;
 
-  absl::StatusOr<Footprint> Measure(const LayerSpec& spec, const BatchBudget& budget) override;
-  absl::Status Allocate(const LayerSpec& spec, std::span<const int> layers,
-                        const BatchBudget& budget) override;
-  absl::Status LoadMatrix(const WeightSource& source, MatrixId id) override;
+  absl::StatusOr<Footprint> Measure() override;
+  absl::Status Allocate() override;
+  absl::Status LoadParameters(int layer, Parameters parameters) override;
+  absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override;
 
   // Copies routes between the running batch's segments and the arrays that the kernels see.
   void CopyRoutes(bool to_segments);
@@ -41,8 +44,10 @@ class CudaBackend final : public Backend {
   std::string name_;
   int sm_count_ = 0;
   Stream stream_;
-  std::unique_ptr<Pipeline> pipeline_;
-  DeviceMemory x_;
+  std::vector<DeviceMemory> memory_;
+  std::map<int, DeviceLayer> layers_;
+  Scratch scratch_;
+  std::unique_ptr<Loader> loader_;
   HostMemory routes_ = {nullptr, nullptr};
   std::int32_t* ids_ = nullptr;  // [slots], in routes_.
   float* weights_ = nullptr;     // [slots], in routes_.

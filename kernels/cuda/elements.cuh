@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +29,24 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
 inline constexpr int kRun = 8;
 using FloatRun = Packet<float, kRun>;
 
+__device__ inline void MultiplyRun(FloatRun& run, const FloatRun& factors) {
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) run.at[i] *= factors.at[i];
+}
+
+// What takes a group's largest magnitude to E4M3's, and back. A group of zeros stays finite.
+struct Fp8Scale {
+  __device__ explicit Fp8Scale(float largest) {
+    value = fmaxf(largest, 1e-10F) * (1.0F / 448);
+    // One Newton step rounds it as a division would, which decides the ties among BF16 inputs.
+    const float estimate = __fdividef(1, value);
+    inverse = fmaf(fmaf(-value, estimate, 1), estimate, estimate);
+  }
+
+  float value;
+  float inverse;
+};
+
 // Calls `visit` with a value of the element type that a floating-point `dtype` names.
 template <typename Visitor>
 __device__ void WithElement(DType dtype, const Visitor& visit) {
@@ -40,22 +59,28 @@ __device__ void WithElement(DType dtype, const Visitor& visit) {
   }
 }
 
-__device__ inline bool IsWholeAlignedRun(const void* first, int count) {
-  return count >= kRun && reinterpret_cast<std::uintptr_t>(first) % 16 == 0;
+template <typename Element>
+__device__ bool IsWholeAlignedRun(const Element* first, int count) {
+  return count >= kRun &&
+         reinterpret_cast<std::uintptr_t>(first) % alignof(Packet<Element, kRun>) == 0;
 }
 
-// The run that begins at element `index`. Past `count` elements it holds zeros, and reads nothing.
+// Past `count` elements it holds zeros, and reads nothing.
+template <typename Element>
+__device__ Packet<Element, kRun> LoadPacket(const Element* first, int count) {
+  if (IsWholeAlignedRun(first, count))
+    return *reinterpret_cast<const Packet<Element, kRun>*>(first);
+  Packet<Element, kRun> packet;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) packet.at[i] = i < count ? first[i] : Element{};
+  return packet;
+}
+
+// LoadPacket from element `index` on, as floats.
 __device__ inline FloatRun LoadRun(const void* data, DType dtype, std::int64_t index, int count) {
   FloatRun run;
   WithElement(dtype, [&]<typename Element>(Element) {
-    const Element* first = static_cast<const Element*>(data) + index;
-    if (IsWholeAlignedRun(first, count)) {
-      const auto packet = *reinterpret_cast<const Packet<Element, kRun>*>(first);
-      run = packet.template As<float>();
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.at[i] = i < count ? static_cast<float>(first[i]) : 0.0F;
+    run = LoadPacket(static_cast<const Element*>(data) + index, count).template As<float>();
   });
   return run;
 }

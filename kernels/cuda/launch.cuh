@@ -3,29 +3,29 @@
 
 #include <cuda_runtime.h>
 
+#include "kernels/cuda/stages.h"
+
 namespace expertd::gpu {
 
 struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  // Whether the kernel may start before the stream's previous one has finished. Each of its threads
-  // must then call AwaitPreviousKernel before it touches anything that this batch writes.
-  bool overlap_previous = false;
 };
 
 template <typename... Parameters, typename... Arguments>
-cudaError_t Launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
-                   const Arguments&... arguments) {
+void Launch(void (*kernel)(Parameters...), const LaunchShape& shape, Chain& chain,
+            const Arguments&... arguments) {
+  if (chain.error != cudaSuccess) return;
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = shape.overlap_previous;
+  overlap.val.programmaticStreamSerializationAllowed = chain.launched++ > 0;
   const cudaLaunchConfig_t config = {.gridDim = shape.grid,
                                      .blockDim = dim3(shape.threads),
                                      .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
-                                     .stream = stream,
+                                     .stream = chain.stream,
                                      .attrs = &overlap,
                                      .numAttrs = 1};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  chain.error = cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 }  // namespace expertd::gpu

@@ -1,44 +1,47 @@
 // How weights and activations lie in device memory.
 //
-// A row of activations is padded with zeros to a whole number of steps. An expert's gate and up
-// matrices are interleaved into one, called "up" here. Each matrix is cut into blocks of 64 rows by
-// one step, stored [block row][step], and a block is the very bytes that the product wants in
-// shared memory, so that one bulk copy fetches it.
+// A product walks its inputs in steps of 128 bytes of activations. Its matrix, with gate and up
+// interleaved if it has both, is cut into blocks of 64 rows by one step. Two blocks form a pair,
+// pairs are stored [pair][step], and each is the very bytes that the product wants in shared
+// memory, so that one bulk copy fetches it. Padding, of weights and of activations, is zeros.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include <cstdint>
 
+#include "kernels/formats.h"
 #include "kernels/layer_spec.h"
-#include "kernels/weight_source.h"
 
 namespace expertd::gpu {
 
-inline constexpr int kStep = 64;  // Terms of the reduction.
-inline constexpr int kStepBytes = 2 * kStep;
+inline constexpr int kStepBytes = 128;
 inline constexpr int kBlockRows = 64;
-inline constexpr int kBlockBytes = kBlockRows * kStepBytes;
+inline constexpr int kPairRows = 2 * kBlockRows;
 
-// Rows are permuted within each pair of block rows, so that the four sums that one thread holds for
-// a token give neighbouring outputs: four of the down product, or two of the activation.
-inline constexpr int kDownOutputsPerPair = 2 * kBlockRows;
-inline constexpr int kUpOutputsPerPair = kBlockRows;
+// The elements between two rows of activations.
+constexpr int StrideOf(int width) { return RoundUp(width, kPairRows); }
 
-// The router's rows are padded with zeros to a multiple of this.
-inline constexpr int kRouterRowMultiple = 64;
+constexpr int StepTerms(Format format) { return IsFp8(format) ? kStepBytes : kStepBytes / 2; }
+
+// An MXFP4 block has 16 bytes of codes for each thread of a warpgroup, and then a word of scales
+// for each four threads: see mxfp4_codes.cuh. The other formats' blocks are swizzled rows.
+inline constexpr int kMxfp4CodeBytes = kBlockRows * StepTerms(Format::kMxfp4) / 2;
+inline constexpr int kMxfp4ScaleBytes = kBlockRows * StepTerms(Format::kMxfp4) / kMxfp4Group;
+
+constexpr int BlockBytes(Format format) {
+  return format == Format::kMxfp4 ? kMxfp4CodeBytes + kMxfp4ScaleBytes : kBlockRows * kStepBytes;
+}
 
 // The byte offset of a row's 16-byte chunk, in a block or a tile of activations. The swizzle
 // spreads each column of chunks over all the banks of shared memory.
-__host__ __device__ constexpr int SwizzledOffset(int row, int chunk) {
+constexpr int SwizzledOffset(int row, int chunk) {
   return row * kStepBytes + (chunk ^ (row % 8)) * 16;
 }
 
-// The row of the packed matrix that computes `output` of a gate, up or down matrix.
-__host__ __device__ constexpr int PackedRow(Role role, int output) {
-  const bool down = role == Role::kDown;
-  const int half = down ? output % 2 : static_cast<int>(role == Role::kUp);
-  const int place = down ? output / 2 : output;
+// For a token, a thread holds the sums of two rows of a block, 8 apart: its two halves. They are an
+// output's gate and up, or two neighbouring outputs; the pair's other block has the next outputs.
+constexpr int PackedRow(bool gated, int factor, int output) {
+  const int half = gated ? factor : output % 2;
+  const int place = gated ? output : output / 2;
   const int pair = place / 64;
   const int warp = place / 16 % 4;
   const int lane_group = place / 2 % 8;
@@ -46,41 +49,57 @@ __host__ __device__ constexpr int PackedRow(Role role, int output) {
   return (2 * pair + block) * kBlockRows + 16 * warp + 8 * half + lane_group;
 }
 
-struct PackedShape {
-  int block_rows = 0;  // Even.
-  int steps = 0;
-
-  __host__ __device__ std::int64_t bytes() const {
-    return std::int64_t{block_rows} * steps * kBlockBytes;
-  }
+// The FP8 scales of one pair and step, by half. A bulk copy moves no fewer than 16 bytes.
+struct alignas(16) StepScales {
+  float of_half[2];
 };
 
-// The padded sizes of one layer. Strides are in elements.
-struct Geometry {
-  explicit Geometry(const LayerSpec& spec)
-      : x_stride(RoundUp(spec.hidden_size, kStep)),
-        h_stride(RoundUp(spec.expert_width, kUpOutputsPerPair)),
-        y_stride(RoundUp(spec.hidden_size, kDownOutputsPerPair)),
-        up{.block_rows = h_stride / kUpOutputsPerPair * 2, .steps = x_stride / kStep},
-        down{.block_rows = y_stride / kDownOutputsPerPair * 2, .steps = h_stride / kStep},
-        router_rows(RoundUp(spec.num_experts, kRouterRowMultiple)),
-        router_terms(spec.router_type == spec.compute_type ? 1 : 3) {}
+// Applied to a row's finished sum.
+struct alignas(8) Affine {
+  float scale;
+  float bias;
+};
 
-  std::int64_t router_bytes() const {
-    return std::int64_t{2} * router_terms * router_rows * x_stride;
-  }
-  // The up matrix, then the down matrix.
-  __host__ __device__ std::int64_t expert_bytes() const { return up.bytes() + down.bytes(); }
+// One packed matrix: its pairs, then StepScales [pairs, steps] and Affine [rows] if it has them.
+struct PackedShape {
+  PackedShape() = default;
+  PackedShape(const ProductSpec& product, Format held_as)
+      : format(held_as),
+        gated(product.gated()),
+        has_affine(product.biased() || format == Format::kFp8Channel || format == Format::kMxfp4),
+        pairs(CeilDiv(product.shape.outputs * (gated ? 2 : 1), kPairRows)),
+        steps(CeilDiv(product.shape.inputs, StepTerms(format))),
+        scales_offset(std::int64_t{pairs} * steps * 2 * BlockBytes(format)),
+        affine_offset(scales_offset +
+                      (IsFp8(format) ? pairs * steps * int{sizeof(StepScales)} : 0)),
+        bytes(RoundUp(affine_offset + (has_affine ? pairs * kPairRows * int{sizeof(Affine)} : 0),
+                      256)) {}
 
-  int x_stride;  // Inputs.
-  int h_stride;  // Activations.
-  int y_stride;  // Expert outputs.
-  PackedShape up;
-  PackedShape down;
-  int router_rows;
-  // A router wider than the compute type is held as a sum of matrices of that type, smallest first:
-  // [router_terms, router_rows, x_stride].
-  int router_terms;
+  Format format = Format::kPlain;
+  bool gated = false;
+  bool has_affine = false;
+  int pairs = 0;
+  int steps = 0;
+  std::int64_t scales_offset = 0;
+  std::int64_t affine_offset = 0;
+  std::int64_t bytes = 0;
+};
+
+// The router is [terms, rows, stride] in the compute type. One that is wider than that type is held
+// as a sum of three matrices, smallest first.
+struct RouterShape {
+  static constexpr int kRowMultiple = 64;
+
+  explicit RouterShape(const LayerSpec& spec)
+      : terms(spec.held_router_type() == spec.compute_type ? 1 : 3),
+        rows(RoundUp(spec.num_experts, kRowMultiple)),
+        stride(StrideOf(spec.hidden_size)) {}
+
+  std::int64_t bytes() const { return std::int64_t{2} * terms * rows * stride; }
+
+  int terms;
+  int rows;
+  int stride;
 };
 
 }  // namespace expertd::gpu

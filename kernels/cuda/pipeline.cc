@@ -1,149 +1,197 @@
 #include "kernels/cuda/pipeline.h"
 
 #include <algorithm>
-#include <utility>
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/tiles.h"
 
 namespace expertd::gpu {
 namespace {
 
-// cudaMalloc hands out large allocations in pages of this size.
-constexpr int kPageBytes = 2 << 20;
-
-std::int64_t LayerBytes(const LayerSpec& spec) {
-  const Geometry geometry(spec);
-  return geometry.router_bytes() + spec.num_experts * geometry.expert_bytes();
-}
-
-// Calls `visit(pointer, count)` for each scratch buffer.
-template <typename Visitor>
-void ForEachBuffer(const LayerSpec& spec, const BatchBudget& budget, Scratch& scratch,
-                   const Visitor& visit) {
-  const Geometry geometry(spec);
-  const std::int64_t slots = budget.slots;
-  const std::int64_t most_tiles = slots / NarrowTile::kTokens + spec.num_experts;
-  visit(scratch.logits, std::int64_t{budget.tokens} * geometry.router_rows);
-  visit(scratch.weights, slots);
-  visit(scratch.placements, slots);
-  visit(scratch.row_of_slot, slots);
-  visit(scratch.token_of_row, slots);
-  visit(scratch.tiles, most_tiles);
-  visit(scratch.finished_up_items, most_tiles);
-  visit(scratch.num_tiles, 1);
-  visit(scratch.slots_of_expert, std::int64_t{spec.num_experts} * kCounterStride);
-  visit(scratch.next_ticket, 1);
-  visit(scratch.h, slots * geometry.h_stride);
-  visit(scratch.y, slots * geometry.y_stride);
-}
-
-// Calls `launch` with the batch's inputs or outputs, as many segments at a time as a RowMap holds.
+// Calls `launch` with one kind of the batch's rows, as many segments at a time as a RowMap holds.
 template <typename Launcher>
-cudaError_t ForEachRowMap(const Batch& batch, bool outputs, const Launcher& launch) {
-  RowMap map;
+void ForEachRowMap(const Batch& batch, Rows Segment::* which, const Launcher& launch) {
+  const int width = (batch.segments.front().*which).width;
+  RowMap map = {.width = width, .stride = width};
   for (const Segment& segment : batch.segments) {
-    map.parts[map.num_parts++] = {
-        .data = outputs ? segment.output : const_cast<std::byte*>(segment.input),
-        .first_token = map.end_token,
-        .dtype = outputs ? segment.output_type : segment.input_type};
+    const Rows& rows = segment.*which;
+    map.parts.at(map.num_parts++) = {.data = rows.data,
+                                     .scales = reinterpret_cast<float*>(segment.input_scales.data),
+                                     .first_token = map.end_token,
+                                     .dtype = rows.dtype};
     map.end_token += segment.tokens;
     if (map.num_parts == RowMap::kMaxParts || &segment == &batch.segments.back()) {
-      if (const cudaError_t error = launch(map); error != cudaSuccess) return error;
+      launch(map);
       map.num_parts = 0;
     }
   }
-  return cudaSuccess;
-}
-
-// The router is packed from F32, which holds any of its types exactly.
-DType StagedType(const LayerSpec& spec, Role role) {
-  return role == Role::kRouter ? DType::kF32 : spec.compute_type;
-}
-
-std::int64_t StagedBytes(const LayerSpec& spec, Role role) {
-  return ShapeOf(spec, role).elements() * SizeOf(StagedType(spec, role));
 }
 
 }  // namespace
 
-Footprint Pipeline::FootprintOf(const LayerSpec& spec, const BatchBudget& budget) {
-  Footprint footprint = {.layer = RoundUp(LayerBytes(spec), kPageBytes)};
-  Scratch unused;
-  ForEachBuffer(spec, budget, unused, [&]<typename T>(T*&, std::int64_t count) {
-    footprint.scratch += RoundUp(count * std::int64_t{sizeof(T)}, kPageBytes);
-  });
-  return footprint;
-}
-
-absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(const LayerSpec& spec,
-                                                           std::span<const int> layers,
-                                                           const BatchBudget& budget, int sm_count,
-                                                           cudaStream_t stream) {
-  std::unique_ptr<Pipeline> pipeline(new Pipeline(spec, sm_count, stream));
-  for (const int layer : layers) {
-    EXPERTD_ASSIGN_OR_RETURN(pipeline->layers_[layer], AllocateDevice(LayerBytes(spec), stream));
+Pipeline::Pipeline(const Residency& residency, const DeviceLayer& layer, const Scratch& scratch,
+                   const Batch& batch, const Chain& chain)
+    : layer_(layer),
+      scratch_(scratch),
+      batch_(batch),
+      chain_(chain),
+      pass_{.spec = residency.spec,
+            .router_shape = RouterShape(residency.spec),
+            .kind = batch.kind,
+            .held = residency.experts,
+            .tokens = batch.tokens(),
+            .plan = scratch.plan,
+            .logits = scratch.logits,
+            .router = layer.router,
+            .router_bias = layer[Role::kRouterBias],
+            .selection_bias = layer[Role::kSelectionBias],
+            .expert_scales = layer[Role::kExpertScales],
+            .output_gain = layer[Role::kOutputGain]},
+      wide_(
+          WantsWideTiles(FormatOf(Product::kUp), pass_.tokens * kind().top_k, spec().num_experts)) {
+  pass_.tile_tokens = TileOf(FormatOf(Product::kUp), wide_).tokens;
+  for (const Product product : kProducts) {
+    runs_[product] = residency.CountOf(product) > 0 && (IsRouted(product) || !kind().routed_only);
   }
-  absl::Status status;
-  ForEachBuffer(spec, budget, pipeline->scratch_, [&]<typename T>(T*& pointer, std::int64_t count) {
-    absl::StatusOr<DeviceMemory> memory = AllocateDevice(count * std::int64_t{sizeof(T)}, stream);
-    status.Update(memory.status());
-    if (!memory.ok()) return;
-    pointer = reinterpret_cast<T*>(memory->get());
-    pipeline->scratch_memory_.push_back(*std::move(memory));
-  });
-  EXPERTD_RETURN_IF_ERROR(status);
-  const std::int64_t staged =
-      std::max(StagedBytes(spec, Role::kRouter), StagedBytes(spec, Role::kUp));
-  for (Staging& staging : pipeline->staging_) {
-    EXPERTD_ASSIGN_OR_RETURN(staging.memory, AllocatePinned(staged));
-    EXPERTD_ASSIGN_OR_RETURN(staging.packed, CreateEvent());
+}
+
+absl::Status Pipeline::Ingest() {
+  Chain chain = chain_;  // Of its own, so that Run's first kernel waits for all of it.
+  const auto gather = [&](Rows Segment::* which, void* target, DType dtype, int stride) {
+    if (!(batch_.segments.front().*which)) return;
+    ForEachRowMap(batch_, which,
+                  [&](const RowMap& map) { LaunchIngest(map, target, dtype, stride, chain); });
+  };
+  gather(&Segment::input, input().data, spec().compute_type, StrideOf(input().width));
+  gather(&Segment::router_input, scratch_.r.data, spec().compute_type, StrideOf(scratch_.r.width));
+  gather(&Segment::logits, scratch_.logits, DType::kF32, pass_.router_shape.rows);
+  return Check(chain.error, "to read the inputs");
+}
+
+absl::Status Pipeline::Run(std::int32_t* ids, float* weights) {
+  pass_.ids = ids;
+  pass_.weights = weights;
+  if (spec().latent_size == 0) {
+    Prepare(scratch_.x, {Product::kUp, Product::kSharedUp});
+  } else {
+    Prepare(scratch_.x, {Product::kLatentIn, Product::kSharedUp});
   }
-  return pipeline;
-}
-
-absl::Status Pipeline::LoadMatrix(const WeightSource& source, MatrixId id) {
-  std::swap(staging_[0], staging_[1]);
-  const Staging& staging = staging_[0];
-  EXPERTD_RETURN_IF_ERROR(Check(cudaEventSynchronize(staging.packed.get()), "to pack weights"));
-  const std::span matrix(staging.memory.get(), StagedBytes(spec_, id.role));
-  EXPERTD_RETURN_IF_ERROR(source.Read(id, StagedType(spec_, id.role), matrix));
-
-  std::byte* packed = layers_.at(id.layer).get();
-  if (id.role != Role::kRouter) {
-    packed += geometry_.router_bytes() + id.expert * geometry_.expert_bytes();
+  Route();
+  if (spec().latent_size > 0) {
+    Project(Product::kLatentIn, scratch_.x, scratch_.v.plain);
+    const Norm norm = kind().routed_only ? Norm{} : spec().latent_norm;
+    Prepare(scratch_.v, {Product::kUp}, {.norm = norm, .gain = layer_[Role::kLatentGain]});
   }
-  EXPERTD_RETURN_IF_ERROR(
-      Check(LaunchPack(spec_, id.role, matrix.data(), packed, stream_), "to pack weights"));
-  return Check(cudaEventRecord(staging.packed.get(), stream_), "to pack weights");
+  RunExperts();
+  Finalize();
+  return Check(chain_.error, "to run a layer");
 }
 
-absl::Status Pipeline::Ingest(const Batch& batch, std::uint16_t* x) {
-  const auto ingest = [&](const RowMap& map) { return LaunchIngest(spec_, map, x, stream_); };
-  return Check(ForEachRowMap(batch, /*outputs=*/false, ingest), "to read the inputs");
+void Pipeline::Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work) {
+  for (const Product taker : takers) {
+    if (!runs_[taker]) continue;
+    if (IsFp8(FormatOf(taker))) work.quantized = rows.quantized;
+    if (!IsShared(taker)) continue;
+    work.gate_weights = layer_[Role::kSharedWeight];
+    work.gates = scratch_.gates;
+  }
+  work.compute_type = spec().compute_type;
+  work.rows = rows.plain;
+  if (work.norm.enabled || work.gates != nullptr || work.quantized.data != nullptr) {
+    LaunchRowWork(work, pass_.tokens, chain_);
+  }
 }
 
-absl::Status Pipeline::Run(const Batch& batch, const std::uint16_t* x, std::int32_t* ids,
-                           float* weights) {
-  const std::byte* layer = layers_.at(batch.kind.layer).get();
-  const int tokens = batch.tokens();
-  // Narrow tiles serve while the average expert fills no more than three quarters of one.
-  const bool wide = 4 * tokens * batch.kind.top_k > 3 * NarrowTile::kTokens * spec_.num_experts;
-  const Pass pass = {.spec = spec_,
-                     .geometry = geometry_,
-                     .scratch = scratch_,
-                     .router = layer,
-                     .experts = layer + geometry_.router_bytes(),
-                     .tokens = tokens,
-                     .top_k = batch.kind.top_k,
-                     .wide = wide,
-                     .x = x,
-                     .caller_routes = batch.kind.caller_routes,
-                     .ids = ids,
-                     .weights = weights};
-  if (!pass.caller_routes) EXPERTD_RETURN_IF_ERROR(Check(LaunchRouter(pass, stream_), "to route"));
-  EXPERTD_RETURN_IF_ERROR(Check(LaunchPlan(pass, stream_), "to plan"));
-  const auto experts = spec_.compute_type == DType::kF16 ? LaunchF16Experts : LaunchBf16Experts;
-  EXPERTD_RETURN_IF_ERROR(Check(experts(pass, sm_count_, stream_), "to run the experts"));
-  const auto finalize = [&](const RowMap& map) { return LaunchFinalize(pass, map, stream_); };
-  return Check(ForEachRowMap(batch, /*outputs=*/true, finalize), "to finalize");
+void Pipeline::Route() {
+  if (kind().given == Given::kNothing) {
+    const Matrix& r = spec().router.separate_input ? scratch_.r : scratch_.x.plain;
+    Prepare({r}, {}, {.norm = spec().router.input_norm, .inverse_rms = scratch_.inverse_rms});
+    LaunchRouter(pass_, r, scratch_.inverse_rms, chain_);
+  }
+  LaunchPlan(pass_, chain_);
+}
+
+ProductWork Pipeline::WorkFor(Product product, const Operand& input, const Matrix& output) const {
+  ProductWork work = {.matrices = layer_.matrices[product],
+                      .shape = layer_.shapes[product],
+                      .input = input.For(FormatOf(product)),
+                      .output = output,
+                      .routed = IsRouted(product),
+                      .activated = IsActivated(product)};
+  if (product == Product::kUp) {
+    work.token_of_row = pass_.plan.token_of_row;
+    work.weight_of_row = pass_.plan.weight_of_row;
+  }
+  if (IsRouted(product) || IsShared(product)) {
+    work.progress = work.routed ? pass_.plan.routed_progress : pass_.plan.shared_progress;
+    const Product up = work.routed ? Product::kUp : Product::kSharedUp;
+    if (!work.activated) work.awaited_pairs = layer_.shapes[up].pairs;
+  }
+  return work;
+}
+
+void Pipeline::Multiply(std::initializer_list<ProductWork> products) {
+  const Format format = products.begin()->shape.format;
+  const bool routed = std::ranges::any_of(products, &ProductWork::routed);
+  ProductList list = {
+      .count = static_cast<int>(products.size()),
+      .wide = routed ? wide_ : WantsWideTiles(format, pass_.tokens, 1),
+      .tokens = pass_.tokens,
+      .activation = spec().activation,
+      .tiles = pass_.plan.tiles,
+      .num_tiles = pass_.plan.num_tiles,
+      .next_ticket =
+          &pass_.plan.next_tickets[std::ptrdiff_t{kCounterStride} * product_launches_++]};
+  std::ranges::copy(products, list.products.begin());
+  const auto plain = spec().compute_type == DType::kF16 ? LaunchF16Products : LaunchBf16Products;
+  (IsFp8(format)              ? LaunchFp8Products
+   : format == Format::kMxfp4 ? LaunchMxfp4Products
+                              : plain)(list, chain_);
+}
+
+void Pipeline::Project(Product product, const Operand& input, const Matrix& output) {
+  if (runs_[product]) Multiply({WorkFor(product, input, output)});
+}
+
+void Pipeline::RunExperts() {
+  const Format format = FormatOf(Product::kUp);
+  const Format shared_format = FormatOf(Product::kSharedUp);
+  const ProductWork up = WorkFor(Product::kUp, routed_input(), scratch_.h.For(format));
+  const ProductWork down = WorkFor(Product::kDown, scratch_.h, scratch_.y);
+  if (!runs_[Product::kSharedUp]) return Multiply({up, down});
+
+  const ProductWork shared_up =
+      WorkFor(Product::kSharedUp, scratch_.x, scratch_.shared_h.For(shared_format));
+  const ProductWork shared_down =
+      WorkFor(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
+  if (format == shared_format || (IsFp8(format) && IsFp8(shared_format))) {
+    return Multiply({shared_up, up, shared_down, down});
+  }
+  Multiply({shared_up, shared_down});
+  Multiply({up, down});
+}
+
+void Pipeline::Finalize() {
+  Sum sum = {.rows = scratch_.y, .routed = true};
+  if (runs_[Product::kLatentOut]) {
+    const Matrix& v = scratch_.v.plain;
+    const RowMap latent = {.width = v.width,
+                           .stride = StrideOf(v.width),
+                           .end_token = pass_.tokens,
+                           .num_parts = 1,
+                           .parts = {{{.data = v.data, .dtype = spec().compute_type}}}};
+    LaunchFinalize(pass_, sum, latent, chain_);
+    Prepare(scratch_.v, {Product::kLatentOut});
+    Project(Product::kLatentOut, scratch_.v, scratch_.projected);
+    sum = {.rows = scratch_.projected};
+  }
+  if (runs_[Product::kSharedDown]) {
+    sum.shared = scratch_.shared_y;
+    sum.gates = scratch_.gates;
+  }
+  sum.ends_batch = true;
+  ForEachRowMap(batch_, &Segment::output,
+                [&](const RowMap& map) { LaunchFinalize(pass_, sum, map, chain_); });
 }
 
 }  // namespace expertd::gpu

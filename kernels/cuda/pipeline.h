@@ -1,56 +1,51 @@
-// A model's layers on the GPU, and the sequence of kernels that runs one.
+// The sequence of kernels that runs one batch.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <map>
-#include <memory>
-#include <span>
-#include <vector>
 
-#include "kernels/backend.h"
-#include "kernels/cuda/runtime.h"
-#include "kernels/cuda/stages.h"
+#include "absl/status/status.h"
+#include "kernels/cuda/memory.h"
 
 namespace expertd::gpu {
 
-// Owns the weights and the scratch. All its work goes on one stream, and only LoadMatrix waits.
+// Lives for one batch. Nothing here waits for the device.
 class Pipeline {
  public:
-  // Leaves `free` at zero.
-  static Footprint FootprintOf(const LayerSpec& spec, const BatchBudget& budget);
+  Pipeline(const Residency& residency, const DeviceLayer& layer, const Scratch& scratch,
+           const Batch& batch, const Chain& chain);
 
-  static absl::StatusOr<std::unique_ptr<Pipeline>> Create(const LayerSpec& spec,
-                                                          std::span<const int> layers,
-                                                          const BatchBudget& budget, int sm_count,
-                                                          cudaStream_t stream);
+  // The hidden states on the device. Another `data` may take the place of the scratch memory.
+  Matrix& input() { return (kind().routed_only ? routed_input() : scratch_.x).plain; }
 
-  absl::Status LoadMatrix(const WeightSource& source, MatrixId id);
+  // Gathers the segments' inputs.
+  absl::Status Ingest();
 
-  // Gathers the batch's inputs into x [T, x_stride].
-  absl::Status Ingest(const Batch& batch, std::uint16_t* x);
-
-  // From x to the batch's outputs. `ids` and `weights` stand in for the segments' own: see Pass.
-  absl::Status Run(const Batch& batch, const std::uint16_t* x, std::int32_t* ids, float* weights);
+  // From there to the segments' outputs. `ids` and `weights` stand in for their own: see Pass.
+  absl::Status Run(std::int32_t* ids, float* weights);
 
  private:
-  // A matrix on its way to the device.
-  struct Staging {
-    HostMemory memory = {nullptr, nullptr};
-    Event packed;
-  };
+  const LayerSpec& spec() const { return pass_.spec; }
+  const BatchKind& kind() const { return pass_.kind; }
+  Format FormatOf(Product product) const { return layer_.shapes[product].format; }
+  Operand& routed_input() { return spec().latent_size > 0 ? scratch_.v : scratch_.x; }
 
-  Pipeline(const LayerSpec& spec, int sm_count, cudaStream_t stream)
-      : spec_(spec), geometry_(spec), sm_count_(sm_count), stream_(stream) {}
+  // Adds quantisation to `work` if any of `takers` needs it, and launches it unless it is empty.
+  void Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work = {});
+  void Route();
+  void RunExperts();
+  void Project(Product product, const Operand& input, const Matrix& output);
+  ProductWork WorkFor(Product product, const Operand& input, const Matrix& output) const;
+  void Multiply(std::initializer_list<ProductWork> products);
+  void Finalize();
 
-  LayerSpec spec_;
-  Geometry geometry_;
-  int sm_count_;
-  cudaStream_t stream_;
-  std::map<int, DeviceMemory> layers_;  // The router, then the experts.
+  const DeviceLayer& layer_;
   Scratch scratch_;
-  std::vector<DeviceMemory> scratch_memory_;
-  std::array<Staging, 2> staging_;  // One is read into while the other is packed.
+  const Batch& batch_;
+  Chain chain_;
+  Pass pass_;
+  PerProduct<bool> runs_ = {};
+  bool wide_;
+  int product_launches_ = 0;
 };
 
 }  // namespace expertd::gpu

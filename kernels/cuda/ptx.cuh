@@ -22,6 +22,27 @@ __device__ inline void ReleaseNextKernel() { asm volatile("griddepcontrol.launch
 // Returns once the stream's previous kernel has finished and its writes are visible.
 __device__ inline void AwaitPreviousKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Null is ignored.
+__device__ inline void PrefetchToL2(const void* base, int offset_bytes) {
+  if (base == nullptr) return;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(base) + offset_bytes));
+}
+
+// __syncthreads for a part of the block.
+template <int kThreads>
+__device__ void SyncSome() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// Every lane gets the same bits.
+__device__ inline float WarpSum(float value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // An mbarrier in shared memory.
 class Barrier {
  public:
@@ -47,7 +68,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives later, when this thread's CopyAsync16 calls so far have landed.
+  // Arrives later, when this thread's CopyAsync calls so far have landed.
   __device__ void ArriveAfterCopies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
@@ -96,6 +117,11 @@ __device__ inline void CopyBulk(void* shared, const void* global, int bytes, Bar
 
 __device__ inline void CopyAsync16(std::uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+__device__ inline void CopyAsync4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(shared)), "l"(global)
+               : "memory");
 }
 
 __device__ inline void AwaitAsyncCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -9,6 +9,7 @@
 namespace expertd::gpu {
 namespace {
 
+constexpr int kStep = 64;  // Terms of the reduction.
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 
@@ -31,35 +32,42 @@ struct Fragment {
 
 // A block takes 16 * kTokenTiles tokens and 8 * kExpertTiles experts.
 template <typename Element, int kTokenTiles, int kExpertTiles>
-__global__ void __launch_bounds__(kThreads) RouterKernel(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads)
+    RouterKernel(const __grid_constant__ Pass pass, const std::byte* input,
+                 const float* inverse_rms) {
   constexpr int kExperts = 8 * kExpertTiles;
-  static_assert(kRouterRowMultiple % kExperts == 0);
+  static_assert(RouterShape::kRowMultiple % kExperts == 0);
   constexpr int kStepsInFlight = kExpertTiles == 1 ? 4 : 1;
-  __shared__ __align__(
-      8) float partial[kWarps][16][kExperts + 8];  // Padded against bank conflicts.
+  // Padded against bank conflicts.
+  __shared__ __align__(8) float partial[kWarps][16][kExperts + 8];
 
   ReleaseNextKernel();
-  const Geometry& geometry = pass.geometry;
+  const RouterShape& shape = pass.router_shape;
   const int warp = threadIdx.x / kWarpSize;
   const int group = threadIdx.x % kWarpSize / 4;
   const int first_token = blockIdx.y * 16 * kTokenTiles;
   const int first_expert = blockIdx.x * kExperts;
+  const int own_expert = first_expert + threadIdx.x % kExperts;
+  static_assert(kThreads % kExperts == 0, "a thread finishes logits of one expert");
+  const float bias = pass.router_bias != nullptr && own_expert < pass.spec.num_experts
+                         ? pass.router_bias[own_expert]
+                         : 0;
 
   float sums[kTokenTiles][kExpertTiles][4] = {};
-  for (int term = 0; term < geometry.router_terms; ++term) {
-    const int first_row = term * geometry.router_rows + first_expert + group;
+  for (int term = 0; term < shape.terms; ++term) {
+    const int first_row = term * shape.rows + first_expert + group;
 #pragma unroll kStepsInFlight
-    for (int step = warp; step < geometry.up.steps; step += kWarps) {
+    for (int step = warp; step < shape.stride / kStep; step += kWarps) {
       Fragment x[kTokenTiles][2];
 #pragma unroll
       for (int i = 0; i < 2 * kTokenTiles; ++i) {
         const int token = min(first_token + 8 * i + group, pass.tokens - 1);
-        x[i / 2][i % 2].Load(pass.x, token, geometry.x_stride, step);
+        x[i / 2][i % 2].Load(input, token, shape.stride, step);
       }
 #pragma unroll
       for (int n = 0; n < kExpertTiles; ++n) {
         Fragment w;
-        w.Load(pass.router, first_row + 8 * n, geometry.x_stride, step);
+        w.Load(pass.router, first_row + 8 * n, shape.stride, step);
 #pragma unroll
         for (int i = 0; i < 4 * kTokenTiles; ++i) {
           const uint2 top = x[i / 4][0].pairs[i % 4];
@@ -70,6 +78,7 @@ __global__ void __launch_bounds__(kThreads) RouterKernel(const __grid_constant__
     }
   }
 
+  AwaitPreviousKernel();
 #pragma unroll
   for (int m = 0; m < kTokenTiles; ++m) {
     if (m > 0) __syncthreads();
@@ -86,29 +95,29 @@ __global__ void __launch_bounds__(kThreads) RouterKernel(const __grid_constant__
       float logit = 0;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) logit += partial[w][i / kExperts][i % kExperts];
-      pass.scratch.logits[token * geometry.router_rows + first_expert + i % kExperts] = logit;
+      const float factor = pass.spec.router.logit_scale * (inverse_rms ? inverse_rms[token] : 1);
+      pass.logits[token * shape.rows + own_expert] = fmaf(logit, factor, bias);
     }
   }
 }
 
 template <int kTokenTiles, int kExpertTiles>
-cudaError_t LaunchTile(const Pass& pass, cudaStream_t stream) {
+void LaunchTile(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain) {
   const auto kernel = pass.spec.compute_type == DType::kF16
                           ? RouterKernel<__half, kTokenTiles, kExpertTiles>
                           : RouterKernel<__nv_bfloat16, kTokenTiles, kExpertTiles>;
   const dim3 grid(CeilDiv(pass.spec.num_experts, 8 * kExpertTiles),
                   CeilDiv(pass.tokens, 16 * kTokenTiles));
-  return Launch(kernel, {.grid = grid, .threads = kThreads}, stream, pass);
+  Launch(kernel, {grid, kThreads}, chain, pass, input.data, inverse_rms);
 }
 
 }  // namespace
 
-cudaError_t LaunchRouter(const Pass& pass, cudaStream_t stream) {
+void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain) {
   // Small tiles spread a few tokens' work over many SMs; large ones read less from L2.
   constexpr int kMostLogitsForSmallTiles = 1 << 16;
-  return pass.tokens * pass.spec.num_experts <= kMostLogitsForSmallTiles
-             ? LaunchTile<1, 1>(pass, stream)
-             : LaunchTile<2, 8>(pass, stream);
+  const bool few = pass.tokens * pass.spec.num_experts <= kMostLogitsForSmallTiles;
+  (few ? LaunchTile<1, 1> : LaunchTile<2, 8>)(pass, input, inverse_rms, chain);
 }
 
 }  // namespace expertd::gpu

@@ -1,105 +1,130 @@
-// The two stages that touch requests' own buffers: ingest and finalize. In both, a thread has one
-// run of one token.
+// The stages that make rows ready for a product: ingest, and the work on whole rows.
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/row_map.cuh"
 
 namespace expertd::gpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kIngestThreads = 128;
 
-dim3 GridFor(const RowMap& map, int columns) {
-  return dim3(map.end_token - map.parts[0].first_token, CeilDiv(columns, kThreads * kRun));
-}
-
-struct Position {
-  __device__ Position(const RowMap& map, int hidden_size)
-      : token(map.parts[0].first_token + blockIdx.x),
-        column((blockIdx.y * kThreads + threadIdx.x) * kRun) {
-    int i = map.num_parts - 1;
-    while (map.parts[i].first_token > token) --i;
-    part = map.parts[i];
-    index = std::int64_t{token - part.first_token} * hidden_size + column;
-  }
-
-  int token;
-  int column;
-  RowMap::Part part;
-  std::int64_t index;  // Of the run in its part.
-};
-
-__global__ void IngestKernel(LayerSpec spec, int x_stride, const __grid_constant__ RowMap inputs,
-                             std::uint16_t* x) {
-  const Position at(inputs, spec.hidden_size);
-  if (at.column >= x_stride) return;
-  const FloatRun run = LoadRun(at.part.data, at.part.dtype, at.index, spec.hidden_size - at.column);
-  StoreRun(run, x, spec.compute_type, std::int64_t{at.token} * x_stride + at.column, kRun);
-}
-
-// The weighted sum of one token's expert outputs, in the order of its slots.
-template <typename Element>
-__device__ FloatRun SumRoutes(const Pass& pass, int token, int column) {
-  constexpr int kInFlight = 8;
-  FloatRun sum = {};
-  for (int first = 0; first < pass.top_k; first += kInFlight) {
-    int rows[kInFlight];
-    float weights[kInFlight];
-    uint4 outputs[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int slot = token * pass.top_k + min(first + i, pass.top_k - 1);
-      rows[i] = first + i < pass.top_k ? pass.scratch.row_of_slot[slot] : -1;
-      weights[i] = pass.scratch.weights[slot];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const std::uint16_t* y = pass.scratch.y + std::int64_t{rows[i]} * pass.geometry.y_stride;
-      outputs[i] = rows[i] >= 0 ? __ldcs(reinterpret_cast<const uint4*>(y + column)) : uint4{};
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (rows[i] < 0) continue;
-      const auto y = reinterpret_cast<Packet<Element, kRun>&>(outputs[i]).template As<float>();
-#pragma unroll
-      for (int c = 0; c < kRun; ++c) sum.at[c] = fmaf(weights[i], y.at[c], sum.at[c]);
-    }
-  }
-  return sum;
-}
-
-__global__ void __launch_bounds__(kThreads)
-    FinalizeKernel(const __grid_constant__ Pass pass, const __grid_constant__ RowMap outputs) {
-  const Position at(outputs, pass.spec.hidden_size);
+// A thread has one run of one token.
+__global__ void IngestKernel(const __grid_constant__ RowMap inputs, void* target, DType dtype,
+                             int stride) {
   AwaitPreviousKernel();
-  if (at.token == 0 && blockIdx.y == 0) {
-    for (int e = threadIdx.x; e < pass.spec.num_experts; e += kThreads) {
-      pass.scratch.slots_of_expert[e * kCounterStride] = 0;
-    }
-    if (threadIdx.x == 0) *pass.scratch.next_ticket = 0;
+  const MappedRow row(inputs);
+  const int column = (blockIdx.y * kIngestThreads + threadIdx.x) * kRun;
+  const int count = inputs.width - column;
+  if (column >= stride) return;
+  FloatRun run = {};
+  if (row.part.dtype != DType::kF8E4M3) {
+    run = LoadRun(row.part.data, row.part.dtype, row.first + column, count);
+  } else if (count > 0) {
+    const auto* codes = reinterpret_cast<const __nv_fp8_e4m3*>(row.part.data);
+    const float scale =
+        row.part.scales[(row.token - row.part.first_token) * CeilDiv(inputs.width, kFp8Group) +
+                        column / kFp8Group];
+    run = LoadPacket(codes + row.first + column, count).As<float>();
+    for (float& value : run.at) value *= scale;
   }
-  if (at.column >= pass.spec.hidden_size) return;
-  const FloatRun sum = pass.spec.compute_type == DType::kF16
-                           ? SumRoutes<__half>(pass, at.token, at.column)
-                           : SumRoutes<__nv_bfloat16>(pass, at.token, at.column);
-  StoreRun(sum, at.part.data, at.part.dtype, at.index, pass.spec.hidden_size - at.column);
+  StoreRun(run, target, dtype, std::int64_t{row.token} * stride + column, kRun);
+}
+
+// A block has one row, in registers. Its size depends on the row's width alone, and so do the sums.
+constexpr int kRunsPerThread = 4;
+constexpr int kMostRowThreads = kMaxHiddenSize / kRun / kRunsPerThread;
+
+__device__ float BlockSum(float value) {
+  __shared__ float warps[kMostRowThreads / kWarpSize];
+  value = WarpSum(value);
+  __syncthreads();
+  if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  const int lane = threadIdx.x % kWarpSize;
+  return WarpSum(lane < blockDim.x / kWarpSize ? warps[lane] : 0);
+}
+
+// Sixteen neighbouring lanes have one group.
+__device__ void Quantize(FloatRun run, const Matrix& target, std::int64_t index, bool exists) {
+  float largest = 0;
+  for (const float value : run.at) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+  for (int distance = 1; distance < kFp8Group / kRun; distance *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+  if (!exists) return;
+  const Fp8Scale scale(largest);
+  for (float& value : run.at) value *= scale.inverse;
+  *reinterpret_cast<Packet<__nv_fp8_e4m3, kRun>*>(target.data + index) = run.As<__nv_fp8_e4m3>();
+  if (index % kFp8Group == 0) target.scales[index / kFp8Group] = scale.value;
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kMostRowThreads) RowKernel(const __grid_constant__ RowWork work) {
+  using Run = Packet<Element, kRun>;
+  ReleaseNextKernel();
+  AwaitPreviousKernel();
+  const int width = work.rows.width;
+  const int stride = StrideOf(width);
+  const std::int64_t first = std::int64_t{blockIdx.x} * stride;
+  Run* row = reinterpret_cast<Run*>(work.rows.data) + first / kRun;
+  Run runs[kRunsPerThread];
+  // Calls `visit(run, column)`.
+  const auto for_each_run = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < kRunsPerThread; ++i) visit(runs[i], (i * blockDim.x + threadIdx.x) * kRun);
+  };
+  const auto dot = [&](const float* vector) {  // With itself if there is no other.
+    float sum = 0;
+    for_each_run([&](const Run& run, int column) {
+      const FloatRun own = run.template As<float>();
+      const FloatRun other = vector == nullptr ? own : LoadPacket(vector + column, width - column);
+#pragma unroll
+      for (int c = 0; c < kRun; ++c) sum = fmaf(own.at[c], other.at[c], sum);
+    });
+    return BlockSum(sum);
+  };
+  for_each_run([&](Run& run, int column) { run = column < stride ? row[column / kRun] : Run{}; });
+
+  if (work.norm.enabled) {
+    const float factor = rsqrtf(dot(nullptr) / static_cast<float>(width) + work.norm.epsilon);
+    if (work.inverse_rms != nullptr) {
+      if (threadIdx.x == 0) work.inverse_rms[blockIdx.x] = factor;
+    } else {
+      for_each_run([&](Run& run, int column) {
+        FloatRun values = run.template As<float>();
+        for (float& value : values.at) value *= factor;
+        if (work.gain != nullptr)
+          MultiplyRun(values, LoadPacket(work.gain + column, width - column));
+        run = values.As<Element>();
+        if (column < stride) row[column / kRun] = run;
+      });
+    }
+  }
+  if (work.gates != nullptr) {
+    const float logit = dot(work.gate_weights);
+    if (threadIdx.x == 0) work.gates[blockIdx.x] = TimesSigmoid(1, logit);
+  }
+  if (work.quantized.data == nullptr) return;
+  for_each_run([&](const Run& run, int column) {
+    if (column / (kWarpSize * kRun) * (kWarpSize * kRun) >= stride) return;  // The whole warp.
+    Quantize(run.template As<float>(), work.quantized, first + column, column < stride);
+  });
 }
 
 }  // namespace
 
-cudaError_t LaunchIngest(const LayerSpec& spec, const RowMap& inputs, std::uint16_t* x,
-                         cudaStream_t stream) {
-  const int x_stride = Geometry(spec).x_stride;
-  return Launch(IngestKernel, {.grid = GridFor(inputs, x_stride), .threads = kThreads}, stream,
-                spec, x_stride, inputs, x);
+void LaunchIngest(const RowMap& inputs, void* target, DType dtype, int stride, Chain& chain) {
+  const dim3 grid(TokensOf(inputs), CeilDiv(stride, kIngestThreads * kRun));
+  Launch(IngestKernel, {grid, kIngestThreads}, chain, inputs, target, dtype, stride);
 }
 
-cudaError_t LaunchFinalize(const Pass& pass, const RowMap& outputs, cudaStream_t stream) {
-  const LaunchShape shape = {.grid = GridFor(outputs, pass.spec.hidden_size),
-                             .threads = kThreads,
-                             .overlap_previous = true};
-  return Launch(FinalizeKernel, shape, stream, pass, outputs);
+void LaunchRowWork(const RowWork& work, int tokens, Chain& chain) {
+  const int threads = RoundUp(StrideOf(work.rows.width) / kRun / kRunsPerThread, kWarpSize);
+  const auto kernel =
+      work.compute_type == DType::kF16 ? RowKernel<__half> : RowKernel<__nv_bfloat16>;
+  Launch(kernel, {dim3(tokens), threads}, chain, work);
 }
 
 }  // namespace expertd::gpu

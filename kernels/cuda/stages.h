@@ -7,101 +7,180 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/batch.h"
 #include "kernels/cuda/layout.h"
-#include "kernels/layer_spec.h"
-#include "kernels/weight_source.h"
 
 namespace expertd::gpu {
 
-// The two shapes of the expert product's work items.
-struct NarrowTile {  // Many small items keep every SM reading when experts get few rows.
-  static constexpr int kBlocks = 2;
-  static constexpr int kTokens = 64;
-};
-struct WideTile {  // Large items do the most arithmetic for each byte that comes from L2.
-  static constexpr int kBlocks = 4;
-  static constexpr int kTokens = 160;
+// The kernels of one batch. Each but the first may start before the one ahead of it has finished,
+// and must call AwaitPreviousKernel before it touches anything that the chain writes.
+struct Chain {
+  cudaStream_t stream = nullptr;
+  int sm_count = 0;
+  int launched = 0;
+  cudaError_t error = cudaSuccess;  // The first one. No kernel is launched after it.
 };
 
 // Slots sorted by expert are "rows", and an expert's rows are cut into tiles. Each tile has a copy
 // of its expert's record.
 struct alignas(16) ExpertRows {
-  int expert;
+  int expert;  // Among those held.
   int first_row;
   int rows;
   int first_tile;
 };
 
-// Ints between two experts' counters: atomics on one cache line would queue behind each other.
+// Ints between two counters: atomics on one cache line would queue behind each other.
 inline constexpr int kCounterStride = 32;
 
-// Reused by every batch. S is the budget in slots.
-struct Scratch {
-  float* logits = nullptr;           // [T, router_rows]
-  float* weights = nullptr;          // [S]
-  int2* placements = nullptr;        // [S]: a slot's expert, and its rank among that expert's.
-  int* row_of_slot = nullptr;        // [S]; negative for a slot with no expert.
-  int* token_of_row = nullptr;       // [S]
-  ExpertRows* tiles = nullptr;       // [most tiles]
-  int* finished_up_items = nullptr;  // [most tiles]
-  int* num_tiles = nullptr;          // [1]
-  int* slots_of_expert = nullptr;    // [E, kCounterStride]; zero between batches.
-  int* next_ticket = nullptr;        // [1]; zero between batches.
-  std::uint16_t* h = nullptr;        // [S, h_stride]
-  std::uint16_t* y = nullptr;        // [S, y_stride]
+// The launches of the product kernel in one batch: two projections, routed and shared experts.
+inline constexpr int kMostProductLaunches = 4;
+
+// What the plan stage writes.
+struct Plan {
+  float* weights = nullptr;        // [slots]
+  int2* placements = nullptr;      // [slots]: a slot's expert, and its rank among that expert's.
+  int* row_of_slot = nullptr;      // [slots]; negative for a masked slot.
+  int* token_of_row = nullptr;     // [slots]
+  float* weight_of_row = nullptr;  // [slots]
+  ExpertRows* tiles = nullptr;     // [most tiles]
+  int* num_tiles = nullptr;        // [1]
+  // The up items that have finished, by tile, of the routed experts and of the shared one.
+  int* routed_progress = nullptr;
+  int* shared_progress = nullptr;
+  // Zero between batches.
+  int* slots_of_expert = nullptr;  // [E, kCounterStride]
+  int* next_tickets = nullptr;     // [kMostProductLaunches, kCounterStride]
 };
 
-// One batch on one layer: the argument of every stage.
+// Rows [n, StrideOf(width)] in the compute type or, with `scales`, in E4M3.
+struct Matrix {
+  std::byte* data = nullptr;
+  int width = 0;
+  float* scales = nullptr;  // One for each 128 elements.
+
+  constexpr int row_bytes() const { return StrideOf(width) * (scales == nullptr ? 2 : 1); }
+};
+
+// One batch on one layer. A pointer to something that the layer lacks is null.
 struct Pass {
   LayerSpec spec;
-  Geometry geometry;
-  Scratch scratch;
-  const std::byte* router = nullptr;
-  const std::byte* experts = nullptr;
+  RouterShape router_shape;
+  BatchKind kind;
+  ExpertRange held;
   int tokens = 0;
-  int top_k = 0;
-  bool wide = false;                 // Which tile the plan and the product use.
-  const std::uint16_t* x = nullptr;  // [T, x_stride], in the compute type.
-  bool caller_routes = false;
-  // [T, K]. Read if the caller routes; otherwise written, unless they are null.
+  int tile_tokens = 0;  // Of the routed experts' tiles.
+  Plan plan;
+  float* logits = nullptr;  // [T, router_shape.rows]
+  // [T, K]. What the caller brings is read. The rest is written, unless `ids` is null.
   std::int32_t* ids = nullptr;
   float* weights = nullptr;
+  const std::byte* router = nullptr;
+  const float* router_bias = nullptr;
+  const float* selection_bias = nullptr;
+  const float* expert_scales = nullptr;
+  const float* output_gain = nullptr;
 };
 
-// Consecutive tokens of a batch, [T, H], that lie in several buffers of any floating-point types.
+// Consecutive tokens of a batch that lie in several buffers, each of its own type.
 struct RowMap {
   struct Part {
     std::byte* data = nullptr;
+    const float* scales = nullptr;  // For F8_E4M3: [tokens, width / 128 rounded up].
     int first_token = 0;
     DType dtype = DType::kBF16;
   };
   static constexpr int kMaxParts = 32;
 
+  int width = 0;
+  int stride = 0;  // In elements.
   int end_token = 0;
   int num_parts = 0;
   std::array<Part, kMaxParts> parts;
 };
 
-// Packs one row-major matrix into a layer's zeroed weights. The router comes as F32, and the others
-// in the compute type.
-cudaError_t LaunchPack(const LayerSpec& spec, Role role, const void* matrix, std::byte* packed,
-                       cudaStream_t stream);
+// One factor of a product, row-major, in the Encoding of the packed shape's format.
+struct UnpackedMatrix {
+  MatrixShape shape;
+  Encoding encoding;
+  int factor = 0;
+  const std::byte* codes = nullptr;
+  const float* scales = nullptr;
+  const float* bias = nullptr;
+};
 
-// Gathers `inputs` into x [T, x_stride], rounded to the compute type.
-cudaError_t LaunchIngest(const LayerSpec& spec, const RowMap& inputs, std::uint16_t* x,
-                         cudaStream_t stream);
+// Both pack into zeroed memory.
+void LaunchPack(const UnpackedMatrix& matrix, const PackedShape& shape, std::byte* packed,
+                Chain& chain);
+void LaunchPackRouter(const LayerSpec& spec, const float* router, std::byte* packed, Chain& chain);
 
-// x to logits.
-cudaError_t LaunchRouter(const Pass& pass, cudaStream_t stream);
+// Gathers `inputs` into `target` [T, stride], rounded to `dtype`.
+void LaunchIngest(const RowMap& inputs, void* target, DType dtype, int stride, Chain& chain);
 
-// Logits, or the caller's routes, to weights, rows and tiles.
-cudaError_t LaunchPlan(const Pass& pass, cudaStream_t stream);
+// Work on whole rows, in the order of the fields. Each part is done if its pointer is set.
+struct RowWork {
+  DType compute_type = DType::kBF16;
+  Matrix rows;
+  Norm norm;  // If enabled, the rows are normalised in place...
+  const float* gain = nullptr;
+  float* inverse_rms = nullptr;  // ...unless this [T] takes the factor instead.
+  const float* gate_weights = nullptr;
+  float* gates = nullptr;  // [T]: sigmoid(gate_weights . row)
+  Matrix quantized;
+};
+void LaunchRowWork(const RowWork& work, int tokens, Chain& chain);
 
-// x to h to y, on `sm_count` blocks. One function a weight format.
-cudaError_t LaunchBf16Experts(const Pass& pass, int sm_count, cudaStream_t stream);
-cudaError_t LaunchF16Experts(const Pass& pass, int sm_count, cudaStream_t stream);
+// The router's input, which must be complete before the chain starts, to logits.
+void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain);
 
-// y and weights to `outputs`.
-cudaError_t LaunchFinalize(const Pass& pass, const RowMap& outputs, cudaStream_t stream);
+// Logits, or the caller's routes, to the plan.
+void LaunchPlan(const Pass& pass, Chain& chain);
+
+// output = activation(row_weight * matrix * input + bias), for all tokens or by the plan.
+struct ProductWork {
+  const std::byte* matrices = nullptr;  // One for each expert held, or just one.
+  PackedShape shape;
+  Matrix input;
+  Matrix output;
+  bool routed = false;
+  bool activated = false;
+  const int* token_of_row = nullptr;  // If the input has a row for each token, and not each slot.
+  const float* weight_of_row = nullptr;
+  // By tile. An activated product counts its finished items here. The next awaits those of a
+  // product with `awaited_pairs`.
+  int* progress = nullptr;
+  int awaited_pairs = 0;
+};
+
+// Products of one format that share a launch. One that awaits another comes after it.
+struct ProductList {
+  std::array<ProductWork, 4> products;
+  int count = 0;
+  bool wide = false;
+  int tokens = 0;
+  Activation activation;
+  const ExpertRows* tiles = nullptr;
+  const int* num_tiles = nullptr;
+  int* next_ticket = nullptr;
+};
+
+// One function a weight format.
+void LaunchBf16Products(const ProductList& list, Chain& chain);
+void LaunchF16Products(const ProductList& list, Chain& chain);
+void LaunchFp8Products(const ProductList& list, Chain& chain);
+void LaunchMxfp4Products(const ProductList& list, Chain& chain);
+
+// For each token: the weighted sum of its routes' rows, or just its own row, plus its gated row of
+// `shared` if there is one.
+struct Sum {
+  Matrix rows;
+  bool routed = false;
+  Matrix shared;
+  const float* gates = nullptr;
+  bool ends_batch = false;
+};
+
+// It must follow a product kernel, or itself.
+void LaunchFinalize(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& chain);
 
 }  // namespace expertd::gpu

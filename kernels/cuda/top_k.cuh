@@ -4,73 +4,175 @@
 #include <cstdint>
 
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/layer_spec.h"
+#include "kernels/cuda/stages.h"
 
 namespace expertd::gpu {
+
+// An integer that orders as the value does, with NaN below every number and 0 left free.
+__device__ inline std::uint32_t RankKey(float value) {
+  const std::uint32_t bits = __float_as_uint(value + 0.0F);  // Makes -0 tie with 0.
+  if (isnan(value)) return 1;
+  return bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ inline float ValueOfKey(std::uint32_t key) {
+  return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFU : ~key);
+}
+
+// E is at most 32 * kPerLane. Lane k stands for slot k.
+template <int kPerLane>
+class TokenRouter {
+ public:
+  static_assert(kMaxTopK <= kWarpSize && kMaxGroups <= kWarpSize);
+
+  __device__ TokenRouter(const Pass& pass, int token)
+      : pass_(pass),
+        router_(pass.spec.router),
+        logits_(pass.logits + token * pass.router_shape.rows) {
+    std::uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      keys_[i] = ExpertAt(i) < pass.spec.num_experts ? RankKey(logits_[ExpertAt(i)]) : 0;
+      largest = max(largest, keys_[i]);
+    }
+    if (router_.scoring != Scoring::kSoftmax) return;
+    largest_ = ValueOfKey(__reduce_max_sync(kAllLanes, largest));
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) sum += keys_[i] ? expf(ValueOfKey(keys_[i]) - largest_) : 0;
+    inverse_sum_ = 1 / WarpSum(sum);
+  }
+
+  // The k-th best expert, or kNoExpert from lane K on. Call it once.
+  __device__ int Choose() {
+    // With no bias the logits are ranked: scores saturate, and would make false ties.
+    if (pass_.selection_bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (keys_[i]) keys_[i] = BiasedKey(ValueOfKey(keys_[i]), ExpertAt(i));
+        if (i % 8 == 7) __syncwarp();  // Bounds the loads in flight, and their registers.
+      }
+    }
+    if (router_.uses_groups()) MaskGroups();
+
+    int chosen = kNoExpert;
+    for (int k = 0; k < pass_.spec.top_k; ++k) {
+      std::uint32_t lane_key = 0;
+      int lane_expert = 0;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (keys_[i] > lane_key) lane_key = keys_[i], lane_expert = ExpertAt(i);
+      }
+      const std::uint32_t key = __reduce_max_sync(kAllLanes, lane_key);
+      const int expert = __reduce_min_sync(kAllLanes, lane_key == key ? lane_expert : kMaxExperts);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (ExpertAt(i) == expert) keys_[i] = 0;
+      }
+      if (lane() == k) chosen = expert;
+    }
+    return chosen;
+  }
+
+  __device__ float ScoreOf(int expert) const {
+    return expert == kNoExpert ? 0 : Score(logits_[expert]);
+  }
+
+  __device__ float Weigh(int expert, float score) const {
+    if (router_.renormalize) score /= WarpSum(score) + router_.epsilon;
+    if (expert == kNoExpert) return 0;
+    return score * router_.scale * (pass_.expert_scales ? pass_.expert_scales[expert] : 1);
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ static int ExpertAt(int i) { return i * kWarpSize + lane(); }
+
+  __device__ float Score(float logit) const {
+    if (router_.scoring == Scoring::kSoftmax) return expf(logit - largest_) * inverse_sum_;
+    return router_.scoring == Scoring::kSigmoid ? TimesSigmoid(1, logit) : logit;
+  }
+
+  __device__ std::uint32_t BiasedKey(float logit, int expert) const {
+    return RankKey(Score(logit) + (pass_.selection_bias ? pass_.selection_bias[expert] : 0));
+  }
+
+  // Each group is scored by `team` neighbouring lanes.
+  __device__ void MaskGroups() {
+    const int size = pass_.spec.num_experts / router_.groups;
+    const int team_bits = __clz(router_.groups - 1) - 27;
+    const int team = 1 << team_bits;
+    const int group = lane() >> team_bits;
+    const bool by_max = router_.group_score == GroupScore::kMax;
+    std::uint32_t first = 0;
+    std::uint32_t second = 0;
+    const auto take = [&](std::uint32_t key) {
+      second = max(second, min(first, key));
+      first = max(first, key);
+    };
+    const int end = min(group + 1, router_.groups) * size;
+#pragma unroll 4
+    for (int e = group * size + (lane() & (team - 1)); e < end; e += team) {
+      take(by_max && !pass_.selection_bias ? RankKey(logits_[e]) : BiasedKey(logits_[e], e));
+    }
+    for (int distance = 1; distance < team; distance *= 2) {
+      const std::uint32_t other_second = __shfl_xor_sync(kAllLanes, second, distance);
+      take(__shfl_xor_sync(kAllLanes, first, distance));
+      second = max(second, other_second);
+    }
+    const std::uint32_t key = by_max ? first : RankKey(ValueOfKey(first) + ValueOfKey(second));
+
+    int better = 0;
+#pragma unroll 8
+    for (int other = 0; other < router_.groups; ++other) {
+      const std::uint32_t other_key = __shfl_sync(kAllLanes, key, other * team);
+      better += other_key > key || (other_key == key && other < group);
+    }
+    const std::uint32_t kept = __ballot_sync(kAllLanes, better < router_.kept_groups);
+    const int reciprocal = CeilDiv(kMaxExperts * kMaxExperts, size);  // Exact below kMaxExperts.
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int own_group = ExpertAt(i) * reciprocal / (kMaxExperts * kMaxExperts);
+      if ((kept >> (own_group * team % kWarpSize) & 1) == 0) keys_[i] = 0;
+    }
+  }
+
+  const Pass& pass_;
+  const RouterSpec& router_;
+  const float* logits_;
+  std::uint32_t keys_[kPerLane];  // 0 for an expert that is absent, masked or taken.
+  float largest_ = 0;
+  float inverse_sum_ = 0;
+};
 
 struct Route {
   int expert = kNoExpert;
   float weight = 0;
 };
 
-// An integer that orders as the logit does, with NaN below every number and 0 left free.
-__device__ inline std::uint32_t RankKey(float logit) {
-  const std::uint32_t bits = __float_as_uint(logit + 0.0F);  // Makes -0 tie with 0.
-  if (isnan(logit)) return 1;
-  return bits >> 31 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ inline float LogitOfKey(std::uint32_t key) {
-  return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFU : ~key);
-}
-
-__device__ inline float WarpSum(float value) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
-// Lane k gets the k-th best route, and lanes from K on get none. E is at most 32 * kPerLane.
+// This lane's slot of `token`, with the expert numbered among those held. It also reports the route
+// to the caller, if `report`.
 template <int kPerLane>
-__device__ Route ChooseRoute(const LayerSpec& spec, const float* logits) {
-  static_assert(kMaxTopK <= kWarpSize);
-  const int lane = threadIdx.x % kWarpSize;
-  std::uint32_t keys[kPerLane];  // 0 for an expert that is absent or taken.
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpSize + lane;
-    keys[i] = expert < spec.num_experts ? RankKey(logits[expert]) : 0;
-  }
-
+__device__ Route FindRoute(const Pass& pass, int token, bool report) {
+  const bool exists = threadIdx.x % kWarpSize < pass.kind.top_k;
+  const int slot = token * pass.kind.top_k + threadIdx.x % kWarpSize;
   Route route;
-  std::uint32_t own_key = 0;
-  for (int k = 0; k < spec.top_k; ++k) {
-    std::uint32_t lane_key = 0;
-    int lane_expert = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (keys[i] > lane_key) lane_key = keys[i], lane_expert = i * kWarpSize + lane;
+  if (exists && pass.kind.has_ids()) route.expert = pass.ids[slot];
+  if (pass.kind.given == Given::kIdsAndWeights) {
+    if (exists) route.weight = pass.weights[slot];
+  } else {
+    TokenRouter<kPerLane> router(pass, token);
+    report = report && exists && pass.ids != nullptr;
+    if (!pass.kind.has_ids()) {
+      route.expert = router.Choose();
+      if (report) pass.ids[slot] = route.expert;
     }
-    const std::uint32_t key = __reduce_max_sync(kAllLanes, lane_key);
-    const int expert = __reduce_min_sync(kAllLanes, lane_key == key ? lane_expert : kMaxExperts);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize + lane == expert) keys[i] = 0;
-    }
-    if (lane == k) route.expert = expert, own_key = key;
+    const float score = router.ScoreOf(route.expert);
+    route.weight = router.Weigh(route.expert, score);
+    if (pass.kind.has_ids() && pass.spec.router.skip_nonpositive && score <= 0) route = {};
+    if (report) pass.weights[slot] = route.weight;
   }
-
-  const float largest = LogitOfKey(__shfl_sync(kAllLanes, own_key, 0));
-  const auto score = [&](std::uint32_t key) { return key ? expf(LogitOfKey(key) - largest) : 0; };
-  const float own_score = score(own_key);
-  float sum = own_score;
-  if (!spec.renormalize) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) sum += score(keys[i]);
-  }
-  route.weight = own_score / WarpSum(sum);
+  route.expert = pass.held.IndexOf(route.expert);
   return route;
 }
 

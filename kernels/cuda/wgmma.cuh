@@ -1,10 +1,16 @@
 // Hopper's asynchronous warpgroup product, at every width from 8 to 160.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/cuda/ptx.cuh"
+
+// Sums stay in registers only if every function and lambda that sees them is inlined.
+#define EXPERTD_INLINE __device__ __forceinline__
+#define EXPERTD_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace expertd::gpu {
 
@@ -67,24 +73,32 @@ __device__ void AwaitProducts() {
 #define EXPERTD_ALL_SUMS \
   EXPERTD_TWENTY(0), EXPERTD_TWENTY(5), EXPERTD_TWENTY(10), EXPERTD_TWENTY(15)
 
-#define EXPERTD_WGMMA(N, TYPE)                                                              \
-  asm volatile(                                                                             \
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %82, 0;\n"                                      \
-      "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" EXPERTD_SUMS_##N \
-      "}, %80, %81, add, 1, 1, 0, 0;\n}"                                                    \
-      : EXPERTD_ALL_SUMS                                                                    \
-      : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)))
-#define EXPERTD_WIDTH(N)                                          \
-  if constexpr (kWidth == N && std::is_same_v<Element, __half>) { \
-    EXPERTD_WGMMA(N, "f16");                                      \
-  } else if constexpr (kWidth == N) {                             \
-    EXPERTD_WGMMA(N, "bf16");                                     \
+#define EXPERTD_WGMMA(N, KIND, OPERANDS, ...)                                                 \
+  asm volatile(                                                                               \
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %80, 0;\n"                                        \
+      "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" EXPERTD_SUMS_##N "}, " OPERANDS ";\n}" \
+      : EXPERTD_ALL_SUMS                                                                      \
+      : "r"(static_cast<int>(accumulate)), "l"(b), __VA_ARGS__)
+#define EXPERTD_WIDTH(N)                                                                    \
+  if constexpr (kWidth != N) {                                                              \
+  } else if constexpr (std::is_same_v<A, uint4>) {                                          \
+    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "{%82,%83,%84,%85}, %81, add, 1, 1, 0", "r"(a.x), \
+                  "r"(a.y), "r"(a.z), "r"(a.w));                                            \
+  } else if constexpr (std::is_same_v<Element, __nv_fp8_e4m3>) {                            \
+    EXPERTD_WGMMA(N, "k32.f32.e4m3.e4m3", "%82, %81, add, 1, 1", "l"(a));                   \
+  } else if constexpr (std::is_same_v<Element, __half>) {                                   \
+    EXPERTD_WGMMA(N, "k16.f32.f16.f16", "%82, %81, add, 1, 1, 0, 0", "l"(a));               \
+  } else {                                                                                  \
+    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "%82, %81, add, 1, 1, 0, 0", "l"(a));             \
   }
 
-// Starts d [64, kWidth] (+)= a [64, 16] times the transpose of b [kWidth, 16].
-template <typename Element, int kWidth>
-__device__ void WarpgroupProduct(Accumulator& d, std::uint64_t a, std::uint64_t b,
-                                 bool accumulate) {
+// The products in one step. Each takes 32 bytes of every row.
+inline constexpr int kProductsPerStep = 4;
+
+// Starts d [64, kWidth] (+)= a [64, 32 bytes] times the transpose of b [kWidth, 32 bytes]. `a` is a
+// SwizzledOperand or, for BF16, four registers, which are read until the product has finished.
+template <typename Element, int kWidth, typename A>
+__device__ void WarpgroupProduct(Accumulator& d, A a, std::uint64_t b, bool accumulate) {
   static_assert(kWidth % 8 == 0 && kWidth >= 8 && kWidth <= kMaxProductWidth);
   // clang-format off
   EXPERTD_WIDTH(8) EXPERTD_WIDTH(16) EXPERTD_WIDTH(24) EXPERTD_WIDTH(32) EXPERTD_WIDTH(40)
@@ -97,6 +111,18 @@ __device__ void WarpgroupProduct(Accumulator& d, std::uint64_t a, std::uint64_t 
 // Keeps the compiler from moving reads of `d` above the AwaitProducts that precedes this.
 __device__ inline void PinAccumulator(Accumulator& d) {
   asm volatile("" : EXPERTD_ALL_SUMS::"memory");
+}
+
+// Zeroes the columns from kFirst on. ptxas would serialise the products if the zeros were made
+// after the first had begun.
+template <int kFirst = 0, int kBlocks>
+EXPERTD_INLINE void Clear(Accumulator (&sums)[kBlocks]) {
+#pragma unroll
+  for (Accumulator& block : sums) {
+#pragma unroll
+    for (int i = kFirst / 2; i < kMaxProductWidth / 2; ++i) block.at[i / 4][i / 2 % 2][i % 2] = 0;
+    PinAccumulator(block);
+  }
 }
 
 }  // namespace expertd::gpu

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <fstream>
+#include <iterator>
 #include <limits>
 #include <system_error>
 
@@ -13,9 +15,33 @@ namespace {
 
 using Json = nlohmann::json;
 
-bool IsCount(const Json& value) {
-  return value.is_number_unsigned() &&
-         value.get<std::uint64_t>() <= std::numeric_limits<int>::max();
+// Each gives null if `value` is of the second argument's kind, and otherwise that kind's name.
+const char* Mismatch(const Json& value, int /*kind*/) {
+  const bool count = value.is_number_unsigned() && value <= std::numeric_limits<int>::max();
+  return count ? nullptr : "a whole number";
+}
+
+const char* Mismatch(const Json& value, float /*kind*/) {
+  return value.is_number() && std::isfinite(value.get<float>()) ? nullptr : "a finite number";
+}
+
+const char* Mismatch(const Json& value, bool /*kind*/) {
+  return value.is_boolean() ? nullptr : "true or false";
+}
+
+const char* Mismatch(const Json& value, const std::string& /*kind*/) {
+  return value.is_string() ? nullptr : "a string";
+}
+
+const char* Mismatch(const Json& value, const Json& /*kind*/) {
+  return value.is_object() ? nullptr : "an object";
+}
+
+template <typename Element>
+const char* Mismatch(const Json& value, const std::vector<Element>& /*kind*/) {
+  const auto fits = [](const Json& element) { return Mismatch(element, Element()) == nullptr; };
+  if (value.is_array() && std::all_of(value.begin(), value.end(), fits)) return nullptr;
+  return std::is_integral_v<Element> ? "a list of whole numbers" : "a list of strings";
 }
 
 }  // namespace
@@ -24,7 +50,8 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   std::ifstream file(path);
   if (!file) return Invalid(path.string(), ": ", std::generic_category().message(errno));
   try {
-    Json json = Json::parse(file);
+    const std::string text(std::istreambuf_iterator<char>(file), {});
+    Json json = Json::parse(absl::StrReplaceAll(text, {{" Infinity", " 1e308"}}));
     if (json.is_object()) return json;
     return Invalid(path.string(), ": expected a JSON object, got ", json.type_name());
   } catch (const std::exception& error) {
@@ -32,48 +59,58 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   }
 }
 
-template <typename Value, typename Predicate>
-Value Config::Get(const char* key, Value fallback, const char* expected,
-                  const Predicate& is_expected) {
+bool Config::Has(const std::string& key) const {
+  return object_.contains(key) && !object_[key].is_null();
+}
+
+std::vector<std::string> Config::Keys() const {
+  std::vector<std::string> keys;
+  for (const auto& item : object_.items()) keys.push_back(item.key());
+  return keys;
+}
+
+template <typename Value>
+Value Config::Get(const std::string& key, Value fallback) {
   if (!Has(key)) return fallback;
-  const Json& value = object_[key];
-  if (is_expected(value)) return value.get<Value>();
-  status_.Update(
-      Invalid(key, " must be ", expected, ", got ",
-              value.is_primitive() ? value.dump() : absl::StrCat("this ", value.type_name())));
+  const char* expected = Mismatch(object_[key], fallback);
+  if (expected == nullptr) return object_[key].get<Value>();
+  Refuse(key, expected);
   return fallback;
 }
 
-bool Config::Has(const char* key) const { return object_.contains(key) && !object_[key].is_null(); }
+template int Config::Get(const std::string&, int);
+template float Config::Get(const std::string&, float);
+template bool Config::Get(const std::string&, bool);
+template std::string Config::Get(const std::string&, std::string);
+template std::vector<int> Config::Get(const std::string&, std::vector<int>);
+template std::vector<std::string> Config::Get(const std::string&, std::vector<std::string>);
+template Json Config::Get(const std::string&, Json);
 
-int Config::Integer(const char* key, int fallback) {
-  return Get(key, fallback, "a whole number", IsCount);
-}
-
-int Config::Integer(std::initializer_list<const char*> keys, int fallback) {
+int Config::GetAny(std::initializer_list<const char*> keys, int fallback) {
   const auto* first = std::ranges::find_if(keys, [&](const char* key) { return Has(key); });
   if (first == keys.end()) return fallback;
-  const int value = Integer(*first, fallback);
+  const int value = Get(*first, fallback);
   for (const char* key : keys) {
-    if (const int other = Integer(key, value); other != value) {
+    if (const int other = Get(key, value); other != value) {
       status_.Update(Invalid(*first, " is ", value, " but ", key, " is ", other));
     }
   }
   return value;
 }
 
-bool Config::Flag(const char* key, bool fallback) {
-  return Get(key, fallback, "true or false", [](const Json& value) { return value.is_boolean(); });
+void Config::Expect(const std::string& key, const Json& value) {
+  if (Has(key) && object_[key] != value) Refuse(key, value.dump() + ", as no other is implemented");
 }
 
-std::string Config::Text(const char* key, const std::string& fallback) {
-  return Get(key, fallback, "a string", [](const Json& value) { return value.is_string(); });
+void Config::Require(const std::string& key) {
+  if (!Has(key)) status_.Update(Invalid(key, " is required"));
 }
 
-std::vector<int> Config::Integers(const char* key) {
-  return Get(key, std::vector<int>(), "a list of whole numbers", [](const Json& value) {
-    return value.is_array() && std::all_of(value.begin(), value.end(), IsCount);
-  });
+void Config::Refuse(const std::string& key, const std::string& expected) {
+  const Json& value = object_[key];
+  status_.Update(
+      Invalid(key, " must be ", expected, ", got ",
+              value.is_primitive() ? value.dump() : absl::StrCat("this ", value.type_name())));
 }
 
 }  // namespace expertd

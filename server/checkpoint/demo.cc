@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "base/parallel.h"
 #include "base/status.h"
 #include "tensor/dtype.h"
 
@@ -40,47 +41,99 @@ std::array<float, kLevels> NormalLevels() {
   return levels;
 }
 
+// `table` has kLevels elements.
 template <typename Element>
-void Fill(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,
-          std::int64_t first) {
-  static const std::array<float, kLevels> standard = NormalLevels();
-  std::array<float, kLevels> scaled;
-  std::ranges::transform(standard, scaled.begin(), [&](float x) { return x * deviation; });
-  std::array<Element, kLevels> table;
-  Convert(DType::kF32, scaled.data(), dtype, table.data(), kLevels);
-
-  std::size_t skip = first % kPicksPerHash * sizeof(Element);
-  for (std::uint64_t counter = first / kPicksPerHash; !out.empty(); ++counter, skip = 0) {
+void Pick(std::uint64_t seed, const void* table, std::span<std::byte> out) {
+  using Picks = std::array<Element, kPicksPerHash>;
+  const auto* levels = static_cast<const Element*>(table);
+  const auto picks_at = [&](std::int64_t counter) {
     const std::uint64_t bits = Hash(seed, counter);
-    std::array<Element, kPicksPerHash> picks;
-    for (int i = 0; i < kPicksPerHash; ++i) picks[i] = table[(bits >> (16 * i)) % kLevels];
-    const std::size_t bytes = std::min(out.size(), sizeof picks - skip);
-    if (bytes == sizeof picks) {
-      std::memcpy(out.data(), picks.data(), sizeof picks);  // A fixed size compiles to one store.
-    } else {
-      std::ranges::copy(std::as_bytes(std::span(picks)).subspan(skip, bytes), out.begin());
+    Picks picks;
+    for (int i = 0; i < kPicksPerHash; ++i) picks[i] = levels[(bits >> (16 * i)) % kLevels];
+    return picks;
+  };
+  const auto whole = static_cast<std::int64_t>(out.size() / sizeof(Picks));
+  ForEachRun(whole, sizeof(Picks), [&](std::int64_t first, std::int64_t count) {
+    for (std::int64_t i = first; i < first + count; ++i) {
+      std::memcpy(&out[i * sizeof(Picks)], picks_at(i).data(), sizeof(Picks));
     }
-    out = out.subspan(bytes);
-  }
+  });
+  const Picks last = picks_at(whole);
+  std::ranges::copy(std::as_bytes(std::span(last)).first(out.size() % sizeof(Picks)),
+                    out.subspan(whole * sizeof(Picks)).begin());
 }
 
 class DemoWeights final : public WeightSource {
  public:
-  DemoWeights(const LayerSpec& spec, std::vector<int> layers)
-      : WeightSource(spec, std::move(layers)) {}
+  DemoWeights(const LayerSpec& spec, std::vector<int> layers, Format routed, Format others)
+      : WeightSource(spec, std::move(layers)), routed_(routed), others_(others) {}
 
- private:
-  DType StoredType(MatrixId id) const override {
-    return id.role == Role::kRouter ? spec().router_type : spec().compute_type;
-  }
-
-  absl::Status ReadStored(MatrixId id, std::int64_t first,
-                          std::span<std::byte> out) const override {
-    const std::uint64_t seed = Hash(Hash(Hash(1, id.layer), id.expert), static_cast<int>(id.role));
-    const float deviation = 1 / std::sqrt(static_cast<float>(ShapeOf(spec(), id.role).inputs));
-    FillNormal(seed, deviation, StoredType(id), out, first);
+  // Neighbouring blocks' scales differ, so that a mix-up shows.
+  absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
+    const Encoding stored = EncodingOf(id);
+    const bool mxfp4 = stored.dtype == DType::kU8;
+    const float usual = DeviationOf(id.role) / (mxfp4 ? kE2m1Deviation : kE4m3Deviation);
+    const float power = std::exp2(std::floor(std::log2(usual)));
+    const std::array<float, 4> scales =
+        mxfp4 ? std::array{power / 2, power, power, power * 2}
+              : std::array{usual * 0.6F, usual * 0.85F, usual * 1.1F, usual * 1.3F};
+    const MatrixShape grid = GridOf(ShapeOf(spec(), id.role), block);
+    ForEachRun(grid.outputs, 16L * grid.inputs, [&](std::int64_t first, std::int64_t count) {
+      for (std::int64_t row = first; row < first + count; ++row) {
+        const std::uint64_t seed = Hash(~SeedOf(id), row * block.outputs / stored.block.outputs);
+        for (int column = 0; column < grid.inputs; ++column) {
+          out[row * grid.inputs + column] =
+              scales[Hash(seed, column * block.inputs / stored.block.inputs) % scales.size()];
+        }
+      }
+    });
     return absl::OkStatus();
   }
+
+  absl::StatusOr<std::string> Sample(MatrixId id) const override {
+    const Encoding stored = EncodingOf(id);
+    return absl::StrCat(SeedOf(id), DTypeText(stored.dtype), stored.block.outputs);
+  }
+
+ private:
+  static constexpr float kE4m3Deviation = 100;
+  static constexpr float kE2m1Deviation = 2.93F;  // With every code as likely as another.
+
+  static std::uint64_t SeedOf(MatrixId id) {
+    return Hash(Hash(Hash(1, id.layer), id.expert), static_cast<int>(id.role));
+  }
+
+  // The router's biases are small enough to leave the experts' loads nearly even.
+  float DeviationOf(Role role) const {
+    if (role == Role::kRouterBias) return 0.02F;
+    if (role == Role::kSelectionBias) return 0.002F;
+    return IsVector(role) ? 0.2F : 1 / std::sqrt(static_cast<float>(ShapeOf(spec(), role).inputs));
+  }
+
+  Encoding EncodingOf(MatrixId id) const override {
+    const MatrixShape shape = ShapeOf(spec(), id.role);
+    if (id.role == Role::kRouter) return {spec().router_type, shape};
+    if (IsVector(id.role) || IsParameter(id.role)) return {DType::kF32, shape};
+    return EncodingFor(IsPerExpert(id.role) ? routed_ : others_, spec().compute_type, shape);
+  }
+
+  absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
+    const DType dtype = EncodingOf(id).dtype;
+    if (dtype == DType::kU8) {
+      std::array<std::uint8_t, kLevels> every_byte = {};
+      std::iota(every_byte.begin(), every_byte.end(), 0);
+      Pick<std::uint8_t>(SeedOf(id), every_byte.data(), out);
+      return absl::OkStatus();
+    }
+    const bool factor = id.role == Role::kRouterGain || id.role == Role::kExpertScales ||
+                        id.role == Role::kLatentGain || id.role == Role::kOutputGain;
+    FillNormal(SeedOf(id), IsFloat(dtype) ? DeviationOf(id.role) : kE4m3Deviation, dtype, out,
+               factor ? 1 : 0);
+    return absl::OkStatus();
+  }
+
+  Format routed_;
+  Format others_;
 };
 
 }  // namespace
@@ -94,15 +147,23 @@ absl::StatusOr<Preset> FindPreset(const std::string& name) {
 }
 
 void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,
-                std::int64_t first) {
-  const auto fill = dtype == DType::kF32 ? Fill<float> : Fill<std::uint16_t>;
-  fill(Hash(seed, 0), deviation, dtype, out, first);
+                float mean) {
+  static const std::array<float, kLevels> standard = NormalLevels();
+  std::array<float, kLevels> scaled;
+  std::ranges::transform(standard, scaled.begin(), [&](float x) { return x * deviation + mean; });
+  alignas(float) std::array<std::byte, sizeof scaled> table;
+  Convert(DType::kF32, scaled.data(), dtype, table.data(), kLevels);
+  const auto pick = SizeOf(dtype) == 1   ? Pick<std::uint8_t>
+                    : SizeOf(dtype) == 2 ? Pick<std::uint16_t>
+                                         : Pick<float>;
+  pick(Hash(seed, 0), table.data(), out);
 }
 
-std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers) {
+std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers,
+                                                Format routed, std::optional<Format> others) {
   std::vector<int> layers(num_layers);
   std::iota(layers.begin(), layers.end(), 0);
-  return std::make_unique<DemoWeights>(spec, std::move(layers));
+  return std::make_unique<DemoWeights>(spec, std::move(layers), routed, others.value_or(routed));
 }
 
 }  // namespace expertd

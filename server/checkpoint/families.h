@@ -1,4 +1,4 @@
-// The table of model families: how each one's config.json gives a LayerSpec, and names its tensors.
+// The table of model families: how each one's config.json gives a LayerSpec.
 #pragma once
 
 #include <string>
@@ -10,25 +10,22 @@
 
 namespace expertd {
 
-// One way to name a layer's tensors. All names follow "model.layers.<L>." and `block`.
-struct TensorNames {
-  const char* block;
-  const char* router;
-  // "$0" stands for the expert's number. Without it the tensor is stacked, [E, outputs, inputs],
-  // and a name shared by gate and up holds each expert's gate rows and then its up rows.
-  const char* gate;
-  const char* up;
-  const char* down;
+// How a tensor that stacks all the experts' matrices holds them.
+enum class Stacking : std::uint8_t {
+  kRows,         // [E, outputs, inputs], with a gate's outputs before the up matrix's.
+  kColumns,      // [E, inputs, outputs], likewise.
+  kInterleaved,  // [E, inputs, outputs], with gate and up in turn.
 };
 
 struct Architecture {
   std::string family;
-  LayerSpec spec;                    // Valid. The two dtypes are left for the tensors to decide.
-  std::vector<int> layers;           // The MoE ones, ascending; never empty.
-  std::vector<TensorNames> namings;  // The published one first.
+  LayerSpec spec;           // Valid. The two dtypes are left for the tensors to decide.
+  std::vector<int> layers;  // The MoE ones, ascending; never empty.
+  std::string block;        // What the block's tensors are called after "layers.<L>.".
+  Stacking stacking = Stacking::kRows;
 };
 
-// Refuses, by name, a family or an option that would not be computed faithfully.
+// `config` is the text model's. Refuses, by name, what would not be computed faithfully.
 absl::StatusOr<Architecture> ReadArchitecture(Config& config);
 
 }  // namespace expertd

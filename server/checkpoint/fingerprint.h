@@ -8,8 +8,8 @@
 
 namespace expertd {
 
-// 16 hex digits that hash the LayerSpec and 64 values from the middle of every matrix of every
-// layer. It does not depend on how the tensors are named, stacked or sharded.
+// 16 hex digits that hash the LayerSpec and a sample of every matrix of every layer. It does not
+// depend on how the tensors are named or sharded.
 absl::StatusOr<std::string> Fingerprint(const WeightSource& source);
 
 }  // namespace expertd

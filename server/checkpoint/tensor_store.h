@@ -21,6 +21,7 @@ class TensorStore {
 
   static absl::StatusOr<TensorStore> Open(const std::filesystem::path& directory);
 
+  bool Has(const std::string& name) const { return shard_of_tensor_.contains(name); }
   std::vector<std::string> NamesStartingWith(const std::string& prefix) const;
 
   // Opens the tensor's shard if need be. Shards that hold nothing asked for may be absent.

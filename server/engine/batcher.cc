@@ -59,17 +59,9 @@ void Batcher::Fill(Work& work, std::deque<Job>& queue, std::vector<Job>& ended) 
 }
 
 Segment Batcher::NextPiece(const Job& job) const {
-  const std::int64_t skipped = job.tokens_done;
-  const int top_k = job.request.kind.top_k;
-  Segment piece = job.request.whole;
-  piece.tokens = std::min(piece.tokens - job.tokens_done, budget_.TokensAt(top_k));
-  piece.input += skipped * hidden_size_ * SizeOf(piece.input_type);
-  piece.output += skipped * hidden_size_ * SizeOf(piece.output_type);
-  if (piece.ids != nullptr) {
-    piece.ids += skipped * top_k;
-    piece.weights += skipped * top_k;
-  }
-  return piece;
+  const Segment& whole = job.request.whole;
+  return whole.Slice(job.tokens_done, std::min(whole.tokens - job.tokens_done,
+                                               budget_.TokensAt(job.request.kind.top_k)));
 }
 
 void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended) {

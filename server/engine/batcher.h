@@ -30,8 +30,7 @@ struct Work {
 // the back of its queue after each, so it delays others by one piece at most.
 class Batcher {
  public:
-  Batcher(int hidden_size, const BatchBudget& budget)
-      : hidden_size_(hidden_size), budget_(budget) {}
+  explicit Batcher(const BatchBudget& budget) : budget_(budget) {}
 
   bool empty() const { return queues_.empty(); }
 
@@ -51,7 +50,6 @@ class Batcher {
   void Fill(Work& work, std::deque<Job>& queue, std::vector<Job>& ended) const;
   Segment NextPiece(const Job& job) const;
 
-  int hidden_size_;
   BatchBudget budget_;
   std::map<int, std::deque<Job>> queues_;  // By layer; none is empty.
 };

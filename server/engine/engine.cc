@@ -15,9 +15,7 @@ void Answer(std::vector<Job>& ended) {
 }  // namespace
 
 Engine::Engine(Backend& backend, Options options)
-    : backend_(backend),
-      options_(std::move(options)),
-      batcher_(options_.hidden_size, options_.budget) {}
+    : backend_(backend), options_(std::move(options)), batcher_(options_.budget) {}
 
 void Engine::Open() {
   const std::lock_guard lock(mutex_);

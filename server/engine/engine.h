@@ -19,7 +19,6 @@ namespace expertd {
 class Engine {
  public:
   struct Options {
-    int hidden_size = 0;
     BatchBudget budget;
     // Both are called on the device thread: as each batch starts, and once if the device is lost.
     std::function<void(const Batch&)> on_batch = [](const Batch&) {};

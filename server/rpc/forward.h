@@ -16,7 +16,6 @@ namespace expertd {
 struct DecodedForward {
   Request request;
   std::shared_ptr<std::byte> buffer;  // Holds all that `request` points to.
-  int hidden_size = 0;
   bool return_routing = false;
 };
 

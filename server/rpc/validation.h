@@ -8,8 +8,8 @@
 
 namespace expertd {
 
-// Checks all but the ids' values, and gives the request with its pointers still null. An error
-// names the field, what was expected and what came.
+// Checks all but the ids' values. In the request, Rows that need memory have a width, and no data
+// yet. An error names the field, what was expected and what came.
 absl::StatusOr<Request> ValidateForward(const v1::ForwardRequest& header, const Payloads& payloads,
                                         const v1::DescribeResponse& model);
 

@@ -26,7 +26,7 @@ TEST_P(RoundTrip, MatchesTheReference) {
                       {DType::kF32, {2, 3, 4}, std::as_writable_bytes(std::span(weights))}};
   ForwardStats stats;
   ASSERT_THAT(ToAbsl(ClientOf(*server).Forward(call, &stats)), IsOk());
-  EXPECT_THAT(reference::CompareLayer(*CreateDemoWeights(kServedSpec, 2), 1, x, ids, output),
+  EXPECT_THAT(reference::CompareLayer({*CreateDemoWeights(kServedSpec, 2), 1}, x, ids, output),
               IsOk());
   EXPECT_EQ(stats.batch_tokens, 6);
   EXPECT_GT(stats.compute_seconds, 0);

@@ -1,9 +1,13 @@
 """Holds a server to transformers, run in FP32, row by row."""
 
 import torch
+from checkpoints import random_tokens
+from programs import Server
 from torch.overrides import TorchFunctionMode
 
 ROW_TOLERANCE = 0.02
+# With FP8 weights, the GPU quantises activations too.
+FP8_ROW_TOLERANCE = 0.08
 # FP32 arithmetic may rank two experts either way when their keys are closer than this.
 ROUTING_MARGIN = 1e-5
 
@@ -34,8 +38,8 @@ class FollowNearTies(TorchFunctionMode):
         keys, top_k = args[0], self.ids.shape[1]
         ranked = keys.sort(descending=True).values
         near = ranked[:, top_k - 1] - ranked[:, top_k] < ROUTING_MARGIN
-        ids = torch.where(near[:, None], self.ids.to(keys.device), result.indices)
-        assert torch.equal(ids.sort().values.cpu(), self.ids.sort().values), "other experts"
+        ids = torch.where(near[:, None], self.ids, result.indices)
+        assert torch.equal(ids.sort().values, self.ids.sort().values), "other experts"
         self.near_ties = int(near.sum())
         return torch.return_types.topk((keys.gather(1, ids), ids))
 
@@ -43,11 +47,25 @@ class FollowNearTies(TorchFunctionMode):
 def check_block(server, layer, block, x):
     """Sends x [T, H] to the server and to `block`. Gives the worst error and the near ties."""
     info = server.describe()
-    reply = server.forward(layer, "--return_routing", hidden_states=x)
+    inputs = {"hidden_states": x}
+    if info["needs_router_input"] == "true":
+        inputs["router_input"] = x.roll(1, dims=1) * 3
+    reply = server.forward(layer, "--return_routing", **inputs)
     assert reply["output"].dtype == x.dtype
     compute_type = {"BF16": torch.bfloat16, "F16": torch.float16}[info["compute_dtype"]]
-    decoded = x.to(compute_type).float().to(next(block.parameters()).device)
+    decoded = [tensor.to(compute_type).float()[None] for tensor in inputs.values()]
     with torch.no_grad(), FollowNearTies(reply["topk_ids"], int(info["num_experts"])) as mode:
-        expected = block(decoded[None])
+        expected = block(*decoded)
     assert mode.near_ties is not None, "the block's choice of experts was not seen"
-    return worst_row(reply["output"], expected.reshape(x.shape).cpu()), mode.near_ties
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    fp8 = "FP8" in info["formats"] and info["device"].startswith("cuda")
+    tolerance = FP8_ROW_TOLERANCE if fp8 else ROW_TOLERANCE
+    return worst_row(reply["output"], expected.reshape(x.shape), tolerance), mode.near_ties
+
+
+def check_checkpoint(folder, device, block, dtype=torch.bfloat16):
+    """Serves `folder`, and holds its layer 1 to `block`. Gives the server's description."""
+    with Server(f"--model={folder}", f"--device={device}") as server:
+        for tokens in (1, 300):
+            check_block(server, 1, block, random_tokens(tokens, dtype=dtype))
+        return server.describe()

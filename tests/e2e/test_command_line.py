@@ -5,6 +5,7 @@ import csv
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, random_model, random_tokens
+from oracle import worst_row
 from programs import ANY_PORTS, Server, refusal, run
 
 DOWN = "model.layers.1.mlp.experts.7.down_proj.weight"
@@ -52,6 +53,7 @@ def test_a_model_that_does_not_fit_is_refused_before_loading(device):
         (["--demo=huge"], "the presets are small"),
         (["--demo", "--device=tpu"], "auto, cuda or cpu"),
         (["--demo", "--layers=2-9"], "MoE layers are 0-3"),
+        (["--demo", "--experts=8-16"], "experts are 0-15"),
         (["--demo", "--listen=0.0.0.0:0"], "--allow_unauthenticated"),
         (["--demo", "--listen=50051"], "expected an address"),
         (["--demo", "--max_batch_tokens=0"], "1 to 65536"),
@@ -68,6 +70,36 @@ def test_a_layer_range_keeps_numbers_bits_and_fingerprint(demo, device):
         assert part.describe() == demo.describe() | {"layers": "2-3"}
         outputs = [server.forward(3, hidden_states=x)["output"] for server in (demo, part)]
         assert torch.equal(*outputs)
+
+
+def test_expert_shards_give_partial_sums_only_on_request(demo, device):
+    x = random_tokens(20, 256)
+    total = 0
+    for experts in ("0-4", "5-15"):
+        with Server("--demo", f"--experts={experts}", f"--device={device}") as shard:
+            assert shard.describe() == demo.describe() | {"experts": experts}
+            line = refusal("expertctl", *shard.forward_arguments(0, {"hidden_states": x}))
+            assert "FAILED_PRECONDITION: allow_partial" in line
+            total += shard.forward(0, "--allow_partial", hidden_states=x)["output"]
+    assert total.dtype == torch.float32
+    worst_row(total, demo.forward(0, "--output_dtype=F32", hidden_states=x)["output"], 1e-6)
+
+
+def test_fp8_hidden_states_mean_their_codes_times_their_scales(demo):
+    codes, scales = random_tokens(5, 256, torch.float8_e4m3fn), torch.rand(5, 2) + 0.5
+    values = (codes.float() * scales.repeat_interleave(128, 1)).bfloat16()
+    output = demo.forward(0, hidden_states=codes, hidden_scales=scales)["output"]
+    assert torch.equal(output, demo.forward(0, hidden_states=values)["output"])
+
+
+def test_a_callers_logits_replace_the_routers(demo):
+    logits = random_tokens(5, 16, torch.float32)
+    reply = demo.forward(
+        0, "--return_routing", hidden_states=random_tokens(5, 256), router_logits=logits
+    )
+    best = logits.topk(4)
+    assert torch.equal(reply["topk_ids"].long(), best.indices)
+    torch.testing.assert_close(reply["topk_weights"], best.values.softmax(1))
 
 
 def test_forward_keeps_leading_dimensions_and_takes_routes(demo):

@@ -2,32 +2,88 @@
 
 import pytest
 import torch
-from checkpoints import FAMILIES, load_oracle, moe_block, random_model, random_tokens
-from oracle import check_block, worst_row
+from checkpoints import (
+    FAMILIES,
+    edit_config,
+    edit_tensors,
+    load_oracle,
+    moe_block,
+    random_model,
+    random_tokens,
+)
+from oracle import check_checkpoint, worst_row
 from programs import Server
 
-
-def check_checkpoint(folder, device, dtype=torch.bfloat16):
-    block = moe_block(load_oracle(folder), 1)
-    with Server(f"--model={folder}", f"--device={device}") as server:
-        for tokens in (1, 300):
-            check_block(server, 1, block, random_tokens(tokens, dtype=dtype))
+TEXT_ONLY = ["gemma4_text", "llama4_text", "qwen3_5_moe_text"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def check_saved(folder, device, dtype=torch.bfloat16):
+    return check_checkpoint(folder, device, moe_block(load_oracle(folder), 1), dtype)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *TEXT_ONLY])
 def test_a_family_agrees_with_transformers(family, device, tmp_path):
     random_model(family).save_pretrained(tmp_path, max_shard_size="300KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
-    check_checkpoint(tmp_path, device)
+    assert check_saved(tmp_path, device)["family"] == family.removesuffix("_text")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v2", {"topk_method": "greedy"}),
+        ("gpt_oss", {"intermediate_size": 160}),  # As published, down is square.
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+        ("llama4", {"intermediate_size": 80, "num_experts_per_tok": 1}),  # gate_up is square.
+        ("mixtral", {"hidden_act": "gelu"}),
+        ("nemotron_h", {"moe_latent_size": None}),
+    ],
+)
+def test_other_options_agree_with_transformers(family, options, device, tmp_path):
+    random_model(family, **options).save_pretrained(tmp_path)
+    check_saved(tmp_path, device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_agree_with_transformers(dtype, device, tmp_path):
-    random_model("olmoe", dtype).save_pretrained(tmp_path)
-    check_checkpoint(tmp_path, device, dtype)
+    random_model("qwen2_moe", dtype).save_pretrained(tmp_path)
+    check_saved(tmp_path, device, dtype)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def test_kimi_is_deepseek_v3_under_another_name_and_root(device, tmp_path):
+    model = random_model("deepseek_v3", n_group=1, topk_group=1)
+    model.save_pretrained(tmp_path)
+    block = moe_block(load_oracle(tmp_path), 1)
+    edit_config(tmp_path, model_type="kimi_k2")
+    assert check_checkpoint(tmp_path, device, block)["family"] == "kimi_k2"
+    text_config = model.config.to_dict() | {"model_type": "kimi_k2"}
+    edit_config(tmp_path, model_type="kimi_k25", text_config=text_config, hidden_size=1)
+    edit_tensors(tmp_path, lambda t: t.update({f"language_model.{n}": t.pop(n) for n in list(t)}))
+    check_checkpoint(tmp_path, device, block)
+
+
+def test_qwen3_vl_is_read_in_either_orientation(device, tmp_path):
+    def transpose(tensors):
+        tensors.update({n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n})
+
+    random_model("qwen3_vl_moe").save_pretrained(tmp_path)
+    block = moe_block(load_oracle(tmp_path), 1)
+    edit_tensors(tmp_path, transpose)
+    check_checkpoint(tmp_path, device, block)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "deepseek_v3",
+        "granitemoeshared",
+        "lfm2_moe",
+        "minimax_m2",
+        "mixtral",
+        "nemotron_h",
+        "qwen3_moe",
+    ],
+)
 def test_published_and_in_memory_names_give_the_same_model(family, tmp_path):
     answers = []
     for published in (True, False):

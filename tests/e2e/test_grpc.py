@@ -39,6 +39,8 @@ def wire(tensor):
 
 
 X = wire(random_tokens(2, 256))
+FP8 = X | {"dtype": "DTYPE_F8_E4M3", "data": bytes(512)}
+LOGITS = wire(torch.ones(2, 16))
 
 
 def routes(*ids):
@@ -75,6 +77,13 @@ def test_describe_lists_the_layers(pb, stub):
         (routes([0], [2**32]), INVALID, "got 4294967296"),
         (routes([0] * 33, [0] * 33), INVALID, "1 to 32"),
         (routes([0], [1]) | {"topk_weights": None}, INVALID, "topk_weights"),
+        (routes([0], [1]) | {"router_logits": LOGITS}, INVALID, "and no router_logits"),
+        ({"router_logits": X}, INVALID, "router_logits: expected the shape [2, 16]"),
+        ({"router_input": X}, INVALID, "this model's router reads hidden_states"),
+        ({"routed_only": True}, INVALID, "routed_only: it needs"),
+        ({"hidden_scales": LOGITS}, INVALID, "hidden_scales: expected none"),
+        ({"hidden_states": FP8}, INVALID, "hidden_scales: it is required"),
+        ({"hidden_states": FP8, "hidden_scales": LOGITS}, INVALID, "the shape [2, 2]"),
         ({"layer": None}, INVALID, "layer: it is required"),
         ({"layer": 4}, grpc.StatusCode.NOT_FOUND, "the layers held are 0-3"),
         ({"fingerprint": "0123"}, grpc.StatusCode.FAILED_PRECONDITION, "expects 0123"),

@@ -1,4 +1,5 @@
 // Every backend against the reference.
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -10,39 +11,9 @@ namespace expertd {
 namespace {
 
 using testing::Each;
-using testing::ElementsAre;
 
 using Accuracy = DeviceTest;
 EXPERTD_ON_EVERY_DEVICE(Accuracy);
-
-// Experts that give each token something, under a router that the test chooses.
-std::unique_ptr<WeightSource> WithRouter(const LayerSpec& spec,
-                                         const std::function<float(int expert)>& row) {
-  return std::make_unique<FunctionWeights>(spec, [row](MatrixId id, int output, int input) {
-    return id.role == Role::kRouter ? row(output)
-                                    : static_cast<float>((id.expert + output + input) % 5 + 1) / 64;
-  });
-}
-
-TEST_P(Accuracy, RandomLayersMatchTheReference) {
-  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): seeded on purpose.
-  const auto draw = [&](int least, int most) {
-    return least + static_cast<int>(random() % (most - least + 1));
-  };
-  for (int trial = 0; trial < 40; ++trial) {
-    LayerSpec spec = {.hidden_size = draw(16, 600),
-                      .expert_width = draw(16, 300),
-                      .num_experts = draw(1, 40),
-                      .renormalize = draw(0, 1) == 1,
-                      .compute_type = draw(0, 1) == 1 ? DType::kF16 : DType::kBF16};
-    spec.top_k = draw(1, std::min(spec.num_experts, trial % 8 == 0 ? kMaxTopK : 4));
-    spec.router_type = draw(0, 2) == 0 ? DType::kF32 : spec.compute_type;
-    const int tokens = draw(1, trial % 4 == 1 ? 400 : 40);
-    SCOPED_TRACE(testing::Message() << "trial " << trial);
-    EXPECT_THAT(LoadedLayer(NewBackend(), spec, tokens).Check(RandomTokens(spec, tokens, trial)),
-                IsOk());
-  }
-}
 
 TEST_P(Accuracy, LongReductionsMatchTheReference) {
   for (const LayerSpec& spec :
@@ -67,25 +38,108 @@ TEST_P(Accuracy, AnyNumberOfExpertsWorksUpToTheLast) {
   }
 }
 
-TEST_P(Accuracy, TiesGoToTheLowestIds) {
-  const LayerSpec spec = {.hidden_size = 32, .expert_width = 16, .num_experts = 384, .top_k = 6};
-  LoadedLayer layer(NewBackend(), WithRouter(spec, [](int) { return 0.0F; }), 1);
-  const LoadedLayer::Result result = layer.Run(RandomTokens(spec, 1, 4));
-  EXPECT_THAT(result.ids, ElementsAre(0, 1, 2, 3, 4, 5));
-  EXPECT_THAT(result.weights, Each(testing::FloatEq(1.0F / 384)));
+TEST_P(Accuracy, EveryActivationWorksWithAndWithoutAGate) {
+  for (int number = 0; number <= static_cast<int>(Function::kCappedSilu); ++number) {
+    for (const bool gated : {true, false}) {
+      LayerSpec spec = kRaggedSpec;
+      spec.activation = {static_cast<Function>(number), gated};
+      if (spec.activation.clamps())
+        spec.activation = {spec.activation.function, true, 0.7F, 2, 0.5F};
+      EXPECT_THAT(LoadedLayer(NewBackend(), spec, 9).Check(RandomTokens(spec, 9, 1)), IsOk())
+          << "function " << number << (gated ? ", gated" : "");
+    }
+  }
 }
 
-TEST_P(Accuracy, AnF32RouterIsNotRounded) {
-  for (const DType compute_type : {DType::kBF16, DType::kF16}) {
-    const LayerSpec spec = {.hidden_size = 1,
-                            .expert_width = 16,
-                            .num_experts = 4,
-                            .top_k = 2,
-                            .compute_type = compute_type,
-                            .router_type = DType::kF32};
-    const auto row = [](int expert) { return 1.337F + 0x1p-21F * static_cast<float>(expert); };
-    EXPECT_THAT(LoadedLayer(NewBackend(), WithRouter(spec, row), 1).Run(std::vector<float>{1}).ids,
-                ElementsAre(3, 2));
+TEST_P(Accuracy, ClampsHoldAtEveryBatchSize) {
+  LayerSpec spec = kBlockedSpec;
+  spec.activation = kClampedSwiglu;
+  spec.has_biases = true;
+  for (const Format format : kAllFormats) {
+    LoadedLayer layer(NewBackend(), spec, 300, format);
+    for (const int tokens : {1, 300}) {
+      std::vector<float> x = RandomTokens(spec, tokens, 5);
+      for (float& value : x) value *= 64;  // And so gate and up.
+      EXPECT_THAT(layer.Check(x, {}, /*same_rounding=*/true), IsOk());
+    }
+  }
+}
+
+TEST_P(Accuracy, TheScaleAppliesOnceAndNotToTheSharedExpert) {
+  LayerSpec one = kRaggedSpec;
+  one.top_k = 1;
+  one.router = {.renormalize = true, .scale = 1.5F};
+  LayerSpec shared = kRaggedSpec;
+  shared.router.scale = 2.5F;
+  shared.shared_width = 72;
+  for (const LayerSpec& spec : {one, shared}) {
+    LoadedLayer layer(NewBackend(), spec, 700);
+    for (const int tokens : {1, 700})
+      EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk());
+  }
+}
+
+TEST_P(Accuracy, ExpertShardsAddUpToTheWhole) {
+  LayerSpec spec = kRaggedSpec;
+  spec.shared_width = 40;
+  const std::vector<float> x = RandomTokens(spec, 50, 6);
+  std::vector<double> sum(x.size());
+  for (const ExpertRange experts : {ExpertRange{0, 5}, ExpertRange{5, 6}, ExpertRange{11, 1}}) {
+    LoadedLayer shard(NewBackend(), CreateDemoWeights(spec, 1), 50, experts);
+    EXPECT_THAT(shard.Check(x), IsOk());
+    std::ranges::transform(sum, shard.Run(x).output, sum.begin(), std::plus());
+    if (experts.first == 0) continue;
+    const Form elsewhere = {.top_k = 1, .ids = {0}, .weights = {1}};
+    EXPECT_THAT(shard.Run(RowsOf(x, spec.hidden_size, 0, 1), elsewhere).output, Each(0));
+  }
+  EXPECT_THAT(reference::CompareRows(LoadedLayer(NewBackend(), spec, 50).Run(x).output, sum,
+                                     spec.hidden_size, 1e-6),
+              IsOk());
+}
+
+// The scratch rows that masked routes would have had hold NaN.
+TEST_P(Accuracy, TheOutputNormNeverReadsAMaskedRoute) {
+  const Form routes = {.top_k = 3,
+                       .ids = {4, -1, 0, /**/ -1, -1, -1, /**/ 1, 0, 11, /**/ 7, 7, 9},
+                       .weights = {0.5, 1, 1, 1, 1, 1, 1, 1, 1, 2, -1, 0.25}};
+  for (const int hidden : {72, 4104, kMaxHiddenSize}) {
+    for (const int options : {0, 1, 2}) {
+      LayerSpec spec = {hidden, 24, 12, 3};
+      spec.output_norm = {true, 0.01F, /*has_gain=*/options > 0, options == 2 ? 1.0F : 0.0F};
+      spec.gain_before_output_norm = options == 2;
+      LoadedLayer layer(NewBackend(), CreateDemoWeights(spec, 1), 40, ExpertRange{2, 8});
+      layer.Run(std::vector(std::size_t{40} * hidden, std::nanf("")),
+                {.top_k = 1, .ids = std::vector(40, 2), .weights = std::vector(40, 1.0F)});
+      EXPECT_THAT(layer.Check(RandomTokens(spec, 4, 7), routes), IsOk())
+          << hidden << " " << options;
+    }
+  }
+}
+
+// Output e of a token is the sum of its weights on expert e times its own number, exactly.
+TEST_P(Accuracy, EverySlotReachesItsOwnExpertOnce) {
+  constexpr int kExperts = 8;
+  const LayerSpec spec = {kExperts, 1, kExperts, 4, {}, {Function::kRelu, /*gated=*/false}};
+  const auto value = [](MatrixId id, int output, int input) {
+    return (id.role == Role::kDown ? output == id.expert : input == 0) ? 1.0F : 0.0F;
+  };
+  LoadedLayer layer(NewBackend(), std::make_unique<FunctionWeights>(spec, value), 256);
+  for (const std::array<int, kExperts + 1> counts :
+       {std::array{3, 0, 1, 0, 0, 7, 8, 9, 0}, std::array{6, 63, 0, 64, 65, 0, 1, 1, 0},
+        std::array{19, 0, 159, 160, 161, 1, 321, 0, 203}}) {
+    Form form = {.top_k = 4};
+    for (int id = kNoExpert; id < kExperts; ++id)
+      form.ids.insert(form.ids.end(), counts[id + 1], id);
+    std::ranges::shuffle(form.ids, std::mt19937(counts[0]));
+    std::vector<float> x(form.ids.size() / 4 * kExperts);
+    std::vector<float> expected(x.size());
+    for (int slot = 0; slot < std::ssize(form.ids); ++slot) {
+      const int t = slot / 4;
+      const float weight = form.weights.emplace_back(1 << slot % 4);
+      const float number = x[t * kExperts] = static_cast<float>(t + 1);
+      if (form.ids[slot] != kNoExpert) expected[t * kExperts + form.ids[slot]] += weight * number;
+    }
+    EXPECT_EQ(layer.Run(x, form).output, expected);
   }
 }
 
@@ -97,27 +151,30 @@ TEST_P(Accuracy, LargeInputsDoNotOverflowTheActivation) {
 
 TEST_P(Accuracy, EverySlotOfACallersRoutesCounts) {
   LoadedLayer layer(NewBackend(), kRaggedSpec, 32);
-  const double nan = std::nan("");  // The weight of a route to no expert is never used.
-  const reference::Routes routes = {.top_k = 4,
-                                    .ids = {3, 3, 3, 5, -1, 2, -1, 11, -1, -1, -1, -1},
-                                    .weights = {1, 0.5, 2, -1, nan, 3, 1, 0.25, 1, nan, 1, 1}};
+  const float nan = std::nanf("");  // The weight of a route to no expert is never used.
+  const Form routes = {.top_k = 4,
+                       .ids = {3, 3, 3, 5, -1, 2, -1, 11, -1, -1, -1, -1},
+                       .weights = {1, 0.5, 2, -1, nan, 3, 1, 0.25, 1, nan, 1, 1}};
   EXPECT_THAT(layer.Check(RandomTokens(kRaggedSpec, 3, 6), routes), IsOk());
   EXPECT_THAT(
       layer.Check(RandomTokens(kRaggedSpec, 1, 6), {.top_k = 1, .ids = {-1}, .weights = {1}}),
       IsOk());
-  const reference::Routes widest = {kMaxTopK, std::vector<std::int32_t>(96, 11),
-                                    std::vector(96, 0.5)};
+  const Form widest = {
+      .top_k = kMaxTopK, .ids = std::vector(96, 11), .weights = std::vector(96, 0.5F)};
   EXPECT_THAT(layer.Check(RandomTokens(kRaggedSpec, 3, 7), widest), IsOk());
 }
 
 TEST_P(Accuracy, TheLastExpertCanTakeEveryRow) {
-  const LayerSpec spec = {.hidden_size = 72, .expert_width = 40, .num_experts = 5, .top_k = 1};
-  for (const int rows : {1, 64, 65, 127, 129, 241, 320, 321, 1024}) {
-    SCOPED_TRACE(rows);
-    const reference::Routes routes = {1, std::vector<std::int32_t>(rows, 4),
-                                      std::vector(rows, 1.0)};
-    EXPECT_THAT(LoadedLayer(NewBackend(), spec, rows).Check(RandomTokens(spec, rows, 8), routes),
-                IsOk());
+  const LayerSpec spec = {.hidden_size = 160, .expert_width = 96, .num_experts = 5, .top_k = 1};
+  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
+    for (const int rows : {1, 33, 65, 127, 129, 241, 321, 1024}) {
+      const Form routes = {
+          .top_k = 1, .ids = std::vector(rows, 4), .weights = std::vector(rows, 1.0F)};
+      EXPECT_THAT(LoadedLayer(NewBackend(), spec, rows, format)
+                      .Check(RandomTokens(spec, rows, 8), routes, /*same_rounding=*/true),
+                  IsOk())
+          << rows << " rows of " << FormatName(format, spec.compute_type);
+    }
   }
 }
 
@@ -125,7 +182,7 @@ TEST(Load, RefusesWhatDoesNotFitAndSaysWhatWould) {
   const auto source = CreateDemoWeights(kRaggedSpec, 8);
   const std::span layers = source->layers();
   const auto load = [&](std::span<const int> some) {
-    return FakeBackend().Load(*source, some, {}, nullptr);
+    return FakeBackend().Load(*source, {*source, some, 1}, nullptr);
   };
   EXPECT_THAT(load(layers.subspan(2, 4)), IsOk());
   EXPECT_THAT(

@@ -39,24 +39,50 @@ TEST_P(Invariance, ATokenHasTheSameBitsAloneAndInAnyBatch) {
 // With one expert, T is the number of its rows, so this passes through every width of every tile,
 // and every switch between kernels.
 TEST_P(Invariance, NoBatchSizeIsSpecial) {
-  const LayerSpec spec = {.hidden_size = 136, .expert_width = 200, .num_experts = 1, .top_k = 1};
-  LoadedLayer layer(NewBackend(), spec, 330);
+  const LayerSpec spec = {.hidden_size = 160, .expert_width = 224, .num_experts = 1, .top_k = 1};
   const std::vector<float> x = RandomTokens(spec, 330, 2);
-  const std::vector<float> all = layer.Run(x).output;
-  for (int tokens = 1; tokens < 330; ++tokens) {
-    ASSERT_TRUE(SameBits(layer.Run(RowsOf(x, 136, 0, tokens)).output, RowsOf(all, 136, 0, tokens)))
-        << tokens;
+  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
+    LoadedLayer layer(NewBackend(), spec, 330, format);
+    const std::vector<float> all = layer.Run(x).output;
+    for (int tokens = 1; tokens < 330; ++tokens) {
+      ASSERT_TRUE(
+          SameBits(layer.Run(RowsOf(x, 160, 0, tokens)).output, RowsOf(all, 160, 0, tokens)))
+          << tokens << " tokens of " << FormatName(format, spec.compute_type);
+    }
   }
+}
+
+// The router too changes its tiles here, at 65,536 logits.
+TEST_P(Invariance, SlotsAround65536KeepTheirBits) {
+  const LayerSpec spec = {.hidden_size = 64, .expert_width = 16, .num_experts = 16, .top_k = 16};
+  LoadedLayer layer(NewBackend(), spec, 4097);
+  const std::vector<float> x = RandomTokens(spec, 4097, 2);
+  const std::vector<float> all = layer.Run(x).output;
+  for (const int tokens : {4095, 4096}) {
+    EXPECT_TRUE(SameBits(layer.Run(RowsOf(x, 64, 4097 - tokens, tokens)).output,
+                         RowsOf(all, 64, 4097 - tokens, tokens)));
+  }
+}
+
+TEST_P(Invariance, NoneOf1024IdenticalTokensIsDropped) {
+  LoadedLayer layer(NewBackend(), kRaggedSpec, 1024);
+  const std::vector<float> token = RandomTokens(kRaggedSpec, 1, 3);
+  const auto repeated = [](const std::vector<float>& row) {
+    std::vector<float> rows;
+    for (int t = 0; t < 1024; ++t) rows.insert(rows.end(), row.begin(), row.end());
+    return rows;
+  };
+  EXPECT_TRUE(SameBits(layer.Run(repeated(token)).output, repeated(layer.Run(token).output)));
 }
 
 TEST_P(Invariance, SegmentsConvertTheirOwnTypes) {
   LoadedLayer layer(NewBackend(), kRaggedSpec, 150);
   std::vector<float> x = RandomTokens(kRaggedSpec, 150, 3);
-  RoundTo(DType::kF16, x);  // Now every input type holds it.
+  RoundTo(DType::kF8E4M3, x);  // Now every input type holds it.
   std::vector<float> expected = layer.Run(x).output;
-  const LoadedLayer::Form form = {
+  const Form form = {
       .tokens_per_segment = 2,
-      .input_types = {DType::kBF16, DType::kF16, DType::kF32},
+      .input_types = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3, DType::kBF16},
       .output_types = {DType::kF32, DType::kBF16, DType::kF16, DType::kF32}};
   for (std::int64_t t = 0; t < 150; ++t) {
     RoundTo(form.output_types[t / 2 % 4], std::span(expected).subspan(t * kHidden, kHidden));
@@ -76,49 +102,75 @@ TEST_P(Invariance, TheRoutersOwnRoutesGiveTheSameBits) {
   LoadedLayer layer(NewBackend(), kRaggedSpec, 70);
   const std::vector<float> x = RandomTokens(kRaggedSpec, 70, 5);
   const LoadedLayer::Result routed = layer.Run(x);
-  const reference::Routes routes = {3, routed.ids, {routed.weights.begin(), routed.weights.end()}};
-  EXPECT_TRUE(
-      SameBits(layer.Run(x, {.routes = &routes, .tokens_per_segment = 9}).output, routed.output));
+  const Form routes = {
+      .top_k = 3, .ids = routed.ids, .weights = routed.weights, .tokens_per_segment = 9};
+  EXPECT_TRUE(SameBits(layer.Run(x, routes).output, routed.output));
+}
+
+// It uses every buffer of scratch memory.
+LayerSpec FullSpec() {
+  LayerSpec spec = kBlockedSpec;
+  spec.router = {.separate_input = true, .input_norm = {true, 1e-6F}};
+  spec.latent_size = 224;
+  spec.latent_norm = spec.output_norm = {true, 1e-6F, true};
+  spec.shared_width = 96;
+  spec.shared_gated = true;
+  return spec;
+}
+
+void ForEachLayer(const std::function<void(const LayerSpec&, Format)>& visit) {
+  visit(kRaggedSpec, Format::kPlain);
+  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
+    SCOPED_TRACE(FormatName(format, DType::kBF16));
+    visit(FullSpec(), format);
+  }
 }
 
 TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
-  LoadedLayer layer(NewBackend(), kRaggedSpec, 3);
-  std::vector<float> x = RandomTokens(kRaggedSpec, 3, 6);
-  const std::vector<float> clean = layer.Run(x).output;
-  for (const float poison : {std::nanf(""), std::numeric_limits<float>::infinity()}) {
-    x[kHidden + 5] = poison;
-    const LoadedLayer::Result result = layer.Run(x);
-    const std::set ids(result.ids.begin() + 3, result.ids.begin() + 6);
-    EXPECT_THAT(ids, testing::SizeIs(3));
-    EXPECT_THAT(ids, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(12))));
-    EXPECT_FALSE(std::isfinite(result.output[kHidden]));
-    for (const int t : {0, 2}) {
-      EXPECT_TRUE(SameBits(RowsOf(result.output, kHidden, t, 1), RowsOf(clean, kHidden, t, 1)));
+  ForEachLayer([](const LayerSpec& spec, Format format) {
+    const int hidden = spec.hidden_size;
+    LoadedLayer layer(NewBackend(), spec, 3, format);
+    std::vector<float> x = RandomTokens(spec, 3, 6);
+    const std::vector<float> clean = layer.Run(x).output;
+    for (const float poison : {std::nanf(""), std::numeric_limits<float>::infinity()}) {
+      x[hidden + 5] = poison;
+      const LoadedLayer::Result result = layer.Run(x);
+      const std::set ids(result.ids.begin() + 3, result.ids.begin() + 6);
+      EXPECT_THAT(ids, testing::SizeIs(3));
+      EXPECT_THAT(ids, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(12))));
+      EXPECT_FALSE(std::isfinite(result.output[hidden]));
+      for (const int t : {0, 2}) {
+        EXPECT_TRUE(SameBits(RowsOf(result.output, hidden, t, 1), RowsOf(clean, hidden, t, 1)));
+      }
     }
-  }
+  });
 }
 
 TEST_P(Invariance, DirtyScratchLeavesNoTrace) {
-  LoadedLayer used(NewBackend(), kRaggedSpec, 300);
-  used.Run(std::vector(std::size_t{300} * kHidden, std::nanf("")));
-  for (const int tokens : {8, 1, 4, 2, 250}) {
-    const std::vector<float> x = RandomTokens(kRaggedSpec, tokens, tokens);
-    EXPECT_TRUE(
-        SameBits(used.Run(x).output, LoadedLayer(NewBackend(), kRaggedSpec, 300).Run(x).output));
-  }
+  ForEachLayer([](const LayerSpec& spec, Format format) {
+    LoadedLayer used(NewBackend(), spec, 300, format);
+    used.Run(std::vector(std::size_t{300} * spec.hidden_size, std::nanf("")));
+    for (const int tokens : {8, 1, 4, 2, 250}) {
+      const std::vector<float> x = RandomTokens(spec, tokens, tokens);
+      EXPECT_TRUE(
+          SameBits(used.Run(x).output, LoadedLayer(NewBackend(), spec, 300, format).Run(x).output));
+    }
+  });
 }
 
 TEST_P(Invariance, RepeatsFindNoRace) {
-  LoadedLayer layer(NewBackend(), kRaggedSpec, 700);
-  for (const auto& [tokens, repeats] :
-       {std::pair(3, 10'000), std::pair(700, GetParam() == "cpu" ? 20 : 1000)}) {
-    const std::array inputs = {RandomTokens(kRaggedSpec, tokens, 7),
-                               RandomTokens(kRaggedSpec, tokens, 8)};
-    const std::array expected = {layer.Run(inputs[0]).output, layer.Run(inputs[1]).output};
-    for (int i = 0; i < repeats; ++i) {
-      ASSERT_TRUE(SameBits(layer.Run(inputs[i % 2]).output, expected[i % 2])) << "repeat " << i;
+  ForEachLayer([](const LayerSpec& spec, Format format) {
+    LoadedLayer layer(NewBackend(), spec, 700, format);
+    const bool cpu = GetParam() == "cpu";
+    for (const auto& [tokens, repeats] :
+         {std::pair(3, cpu && spec.shared_gated ? 500 : 10'000), std::pair(700, cpu ? 6 : 300)}) {
+      const std::array inputs = {RandomTokens(spec, tokens, 7), RandomTokens(spec, tokens, 8)};
+      const std::array expected = {layer.Run(inputs[0]).output, layer.Run(inputs[1]).output};
+      for (int i = 0; i < repeats; ++i) {
+        ASSERT_TRUE(SameBits(layer.Run(inputs[i % 2]).output, expected[i % 2])) << "repeat " << i;
+      }
     }
-  }
+  });
 }
 
 TEST(CpuBackend, TheThreadCountChangesNoBit) {

@@ -18,6 +18,11 @@ TEST(CpuBackend, EverySimdTargetOfThisMachineMatchesTheReference) {
       EXPECT_THAT(LoadedLayer(cpu::CreateCpuBackend(2), spec, 60).Check(RandomTokens(spec, 60, 1)),
                   IsOk());
     }
+    for (const Format format : {Format::kFp8Block, Format::kMxfp4}) {
+      LoadedLayer layer(cpu::CreateCpuBackend(2), kBlockedSpec, 60, format);
+      for (const int tokens : {1, 60})
+        EXPECT_THAT(layer.Check(RandomTokens(kBlockedSpec, tokens, 1)), IsOk());
+    }
   }
   hwy::SetSupportedTargetsForTest(0);
 }

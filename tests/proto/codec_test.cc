@@ -41,6 +41,9 @@ absl::StatusOr<Request> DecodeWhole(const std::string& wire, std::size_t slice_b
   restore(Request::kHiddenStatesFieldNumber, &Request::mutable_hidden_states);
   restore(Request::kTopkIdsFieldNumber, &Request::mutable_topk_ids);
   restore(Request::kTopkWeightsFieldNumber, &Request::mutable_topk_weights);
+  restore(Request::kRouterInputFieldNumber, &Request::mutable_router_input);
+  restore(Request::kRouterLogitsFieldNumber, &Request::mutable_router_logits);
+  restore(Request::kHiddenScalesFieldNumber, &Request::mutable_hidden_scales);
   return request;
 }
 

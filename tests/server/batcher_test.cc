@@ -16,11 +16,9 @@ class BatcherTest : public testing::Test {
   Request RequestFor(int tokens, BatchKind kind = {.top_k = 2}) {
     return {.kind = kind,
             .whole = {.tokens = tokens,
-                      .input = bytes_.data(),
-                      .output_type = DType::kF32,
-                      .output = bytes_.data(),
-                      .ids = ids_.data(),
-                      .weights = weights_.data()}};
+                      .input = {bytes_.data(), DType::kBF16, 3},
+                      .output = {bytes_.data(), DType::kF32, 3},
+                      .ids = {bytes_.data(), DType::kI32, kind.top_k}}};
   }
 
   void Add(const Request& request) { batcher_.Add({.request = request}, now_ += 1ms); }
@@ -36,9 +34,7 @@ class BatcherTest : public testing::Test {
   }
 
   std::array<std::byte, 1024> bytes_ = {};
-  std::array<std::int32_t, 64> ids_ = {};
-  std::array<float, 64> weights_ = {};
-  Batcher batcher_{/*hidden_size=*/3, {.tokens = 10, .slots = 20}};
+  Batcher batcher_{{.tokens = 10, .slots = 20}};
   Clock::time_point now_;
   Batch last_;
   std::vector<Job> ended_;
@@ -59,8 +55,8 @@ TEST_F(BatcherTest, MergesWhatFitsAndKeepsTheRestInOrder) {
 TEST_F(BatcherTest, KeepsKindsApartAndServesTheOldestFirst) {
   Add(RequestFor(1, {.layer = 5, .top_k = 2}));
   Add(RequestFor(2, {.layer = 0, .top_k = 2}));
-  Add(RequestFor(3, {.layer = 5, .caller_routes = true, .top_k = 2}));
-  Add(RequestFor(4, {.layer = 5, .caller_routes = true, .top_k = 1}));
+  Add(RequestFor(3, {.layer = 5, .given = Given::kIdsAndWeights, .top_k = 2}));
+  Add(RequestFor(4, {.layer = 5, .given = Given::kIdsAndWeights, .top_k = 1}));
   Add(RequestFor(5, {.layer = 5, .top_k = 2}));
   EXPECT_THAT(RunNext(), ElementsAre(1, 5));
   EXPECT_THAT(RunNext(), ElementsAre(2));
@@ -76,16 +72,16 @@ TEST_F(BatcherTest, SplitsALargeRequestAndLetsOthersInBetween) {
   EXPECT_THAT(RunNext(), ElementsAre(1));
   EXPECT_THAT(RunNext(), ElementsAre(10));
   EXPECT_THAT(RunNext(), ElementsAre(3));
-  EXPECT_EQ(last_.segments[0].input, &bytes_[120]);
-  EXPECT_EQ(last_.segments[0].output, &bytes_[240]);
-  EXPECT_EQ(last_.segments[0].ids, &ids_[40]);
-  EXPECT_EQ(last_.segments[0].weights, &weights_[40]);
+  EXPECT_EQ(last_.segments[0].input.data, &bytes_[120]);
+  EXPECT_EQ(last_.segments[0].output.data, &bytes_[240]);
+  EXPECT_EQ(last_.segments[0].ids.data, &bytes_[160]);
+  EXPECT_FALSE(last_.segments[0].logits);
   ASSERT_EQ(ended_.size(), 2);
   EXPECT_EQ(ended_[1].outcome.compute_time, 30ms);
 }
 
 TEST_F(BatcherTest, ACallersLargerKLeavesRoomForFewerTokens) {
-  Add(RequestFor(5, {.caller_routes = true, .top_k = 6}));
+  Add(RequestFor(5, {.given = Given::kIdsAndWeights, .top_k = 6}));
   EXPECT_THAT(RunNext(), ElementsAre(3));
   EXPECT_THAT(RunNext(), ElementsAre(2));
 }

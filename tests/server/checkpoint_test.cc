@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 #include "server/checkpoint/fingerprint.h"
+#include "server/checkpoint/options.h"
 #include "tensor/safetensors.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -54,11 +55,10 @@ TEST_F(Checkpoint, ReadsTheSpecAndTheMoeLayers) {
   const Model model = Open({{"norm_topk_prob", true}, {"quantization_config", nullptr}}).value();
   EXPECT_EQ(model.family, "qwen3_moe");
   EXPECT_THAT(model.weights->layers(), testing::ElementsAre(1));
-  EXPECT_THAT(model.weights->spec(),
-              testing::FieldsAre(4, 3, 2, 1, true, DType::kBF16, DType::kBF16));
+  EXPECT_EQ(OptionsText(model.weights->spec()), OptionsText({4, 3, 2, 1, {.renormalize = true}}));
   const Model stepped = Open({{"mlp_only_layers", nullptr}, {"decoder_sparse_step", 2}}).value();
   EXPECT_THAT(stepped.weights->layers(), testing::ElementsAre(1));
-  EXPECT_FALSE(stepped.weights->spec().renormalize);
+  EXPECT_FALSE(stepped.weights->spec().router.renormalize);
 }
 
 TEST_F(Checkpoint, KeepsAWiderRouterWide) {
@@ -68,14 +68,12 @@ TEST_F(Checkpoint, KeepsAWiderRouterWide) {
 
 TEST_F(Checkpoint, RefusesAConfigByName) {
   EXPECT_THAT(Open({{"model_type", "llama"}}),
-              IsInvalid("'llama' is not supported; the families served are granitemoe,"));
-  EXPECT_THAT(Open({{"hidden_act", "gelu"}}), IsInvalid("hidden_act 'gelu'"));
-  EXPECT_THAT(Open({{"quantization_config", {{"quant_method", "awq"}}}}),
-              IsInvalid("quantization_config"));
+              IsInvalid("'llama' is not supported; the families served are deepseek_v2,"));
+  EXPECT_THAT(Open({{"hidden_act", "mish"}}), IsInvalid("hidden_act must be one of"));
   EXPECT_THAT(Open({{"num_experts", 1025}}), IsInvalid("experts must be 1 to 1024, got 1025"));
   EXPECT_THAT(Open({{"num_experts_per_tok", 3}}), IsInvalid("per token must be 1 to 2, got 3"));
   EXPECT_THAT(Open({{"num_local_experts", 4}}),
-              IsInvalid("num_local_experts is 4 but num_experts is 2"));
+              IsInvalid("num_experts is 2 but num_local_experts is 4"));
   EXPECT_THAT(Open({{"hidden_size", "4"}}),
               IsInvalid("hidden_size must be a whole number, got \"4\""));
   EXPECT_THAT(Open({{"norm_topk_prob", 1}}), IsInvalid("norm_topk_prob must be true or false"));
@@ -86,14 +84,64 @@ TEST_F(Checkpoint, RefusesAConfigByName) {
   EXPECT_THAT(OpenCheckpoint("Qwen/Qwen3-30B-A3B"), IsInvalid("a model is a local folder"));
 }
 
+TEST_F(Checkpoint, RefusesAnOptionThatItWouldNotHonour) {
+  const auto refuses = [&](const char* family, const char* key, const nlohmann::json& value) {
+    EXPECT_THAT(Open({{"model_type", family}, {"first_k_dense_replace", 1}, {key, value}}),
+                IsInvalid(absl::StrCat(key, " must be")));
+  };
+  refuses("deepseek_v2", "norm_topk_prob", true);
+  refuses("deepseek_v2", "mlp_bias", true);
+  refuses("deepseek_v2", "topk_method", "noaux_tc");
+  refuses("deepseek_v3", "scoring_func", "softmax");
+  refuses("deepseek_v3", "moe_layer_freq", 2);
+  refuses("deepseek_v3", "routed_scaling_factor", 1e300);
+  refuses("glm_moe_dsa", "mlp_layer_types", {"sparse"});
+  refuses("gpt_oss", "swiglu_limit", 10);
+  refuses("muse_spark", "num_shared_experts", 1);
+  EXPECT_THAT(Open({{"model_type", "expertd"}}), IsInvalid("mlp_only_layers must be left out"));
+}
+
+TEST_F(Checkpoint, RefusesOtherFormatsByName) {
+  const auto with = [&](const nlohmann::json& quantization) {
+    return Open({{"quantization_config", quantization}});
+  };
+  EXPECT_THAT(with({{"quant_method", "awq"}}), IsInvalid("'awq' (INT4) is not supported"));
+  EXPECT_THAT(with({{"quant_method", "compressed-tensors"}, {"format", "pack-quantized"}}),
+              IsInvalid("INT4"));
+  EXPECT_THAT(with({{"quant_method", "modelopt"}, {"quant_algo", "NVFP4"}}), IsInvalid("NVFP4"));
+  EXPECT_THAT(with({{"transform_config", {{"config_groups", 1}}}}), IsInvalid("transform_config"));
+  EXPECT_THAT(with({{"weight_block_size", {0, 128}}}), IsInvalid("weight_block_size must be"));
+  Put(absl::StrCat(kLastUp, "_scale_2"), {1, 1});
+  EXPECT_THAT(Open(), IsInvalid("weight_scale_2 belongs to NVFP4"));
+  std::filesystem::rename(directory() / "model.safetensors", directory() / "model.gguf");
+  for (const auto& path : {directory(), directory() / "model.gguf"}) {
+    EXPECT_THAT(OpenCheckpoint(path), IsInvalid("GGUF is not supported"));
+  }
+}
+
+TEST_F(Checkpoint, Fp8NeedsItsScalesAndWidensAmongPlainExperts) {
+  Put(kLastUp, {3, 4}, DType::kF8E4M3, std::byte{0x40});  // 2
+  EXPECT_THAT(Open(), IsInvalid("up_proj.weight_scale is missing"));
+  const std::string scales = absl::StrCat(kLastUp, "_scale_inv");
+  Put(scales, {2, 2}, DType::kU8, std::byte{129});  // 4
+  EXPECT_THAT(Open(), IsInvalid(scales + ": config.json implies the shape [3, 1], got [2, 2]"));
+  const Model model = Open({{"quantization_config", {{"weight_block_size", {2, 3}}}}}).value();
+  EXPECT_EQ(model.weights->FormatsOf(1)[Product::kUp], Format::kPlain);
+  EXPECT_THAT(model.weights->ReadValues({1, Role::kUp, 1}).value(), testing::Each(8));
+}
+
+TEST_F(Checkpoint, ReadsPythonsInfinity) {
+  const auto path = Write("config.json", "{\"limit\": [0.0, Infinity]}");
+  EXPECT_THAT(ReadJsonObject(path), IsOk());
+}
+
 TEST_F(Checkpoint, RefusesATensorByName) {
   const std::string name = kLastUp;
   Put(name, {4, 3});
   EXPECT_THAT(Open(), IsInvalid(name + ": config.json implies the shape [3, 4], got [4, 3]"));
   Put(name, {3, 4}, DType::kI32);
-  EXPECT_THAT(Open(), IsInvalid(name + ": expected BF16, F16 or F32, got I32"));
-  Put(name, {3, 4}, DType::kF16);
-  EXPECT_THAT(Open(), IsInvalid(name + " is F16"));
+  EXPECT_THAT(Open(),
+              IsInvalid(name + ": expected BF16, F16 or F32, F8_E4M3, or U8 with MXFP4, got I32"));
   tensors_.erase(name);
   EXPECT_THAT(Open(), IsInvalid(name + " is missing"));
   Put(name, {3, 4});

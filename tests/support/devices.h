@@ -34,10 +34,15 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   INSTANTIATE_TEST_SUITE_P(Devices, Suite, testing::Values("cpu", "cuda"), \
                            [](const auto& device) { return device.param; })
 
+inline std::vector<float> RandomValues(std::int64_t count, std::uint64_t seed) {
+  std::vector<float> values(count);
+  FillNormal(seed, 1, DType::kF32, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
 // Normal values [tokens, H] that the layer's compute type holds exactly.
 inline std::vector<float> RandomTokens(const LayerSpec& spec, int tokens, std::uint64_t seed) {
-  std::vector<float> x(std::int64_t{tokens} * spec.hidden_size);
-  FillNormal(seed, 1, DType::kF32, std::as_writable_bytes(std::span(x)));
+  std::vector<float> x = RandomValues(std::int64_t{tokens} * spec.hidden_size, seed);
   RoundTo(spec.compute_type, x);
   return x;
 }

@@ -53,15 +53,16 @@ class FakeBackend final : public Backend {
   }
 
  private:
-  absl::StatusOr<Footprint> Measure(const LayerSpec& /*spec*/,
-                                    const BatchBudget& /*budget*/) override {
-    return Footprint{.layer = 100, .scratch = 50, .free = 499};
+  absl::StatusOr<Footprint> Measure() override {
+    Footprint footprint = {.scratch = 50, .free = 499};
+    for (const auto& layer : residency().layers) footprint.layers[layer.first] = 100;
+    return footprint;
   }
-  absl::Status Allocate(const LayerSpec& /*spec*/, std::span<const int> /*layers*/,
-                        const BatchBudget& /*budget*/) override {
+  absl::Status Allocate() override { return absl::OkStatus(); }
+  absl::Status LoadParameters(int /*layer*/, Parameters /*parameters*/) override {
     return absl::OkStatus();
   }
-  absl::Status LoadMatrix(const WeightSource& /*source*/, MatrixId /*id*/) override {
+  absl::Status LoadMatrix(const WeightSource& /*source*/, const MatrixSlot& /*slot*/) override {
     return absl::OkStatus();
   }
 

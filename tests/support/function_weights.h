@@ -11,26 +11,32 @@ namespace expertd {
 // One layer, numbered 0, whose every element is `value(matrix, output, input)`.
 class FunctionWeights final : public WeightSource {
  public:
-  using Function = std::function<float(MatrixId id, int output, int input)>;
+  using Values = std::function<float(MatrixId id, int output, int input)>;
 
-  FunctionWeights(const LayerSpec& spec, Function value)
+  FunctionWeights(const LayerSpec& spec, Values value)
       : WeightSource(spec, {0}), value_(std::move(value)) {}
 
- private:
-  DType StoredType(MatrixId /*id*/) const override { return DType::kF32; }
+  absl::Status ReadScales(MatrixId /*id*/, MatrixShape /*block*/,
+                          std::span<float> /*out*/) const override {
+    return absl::UnimplementedError("there are no scales");
+  }
 
-  absl::Status ReadStored(MatrixId id, std::int64_t first,
-                          std::span<std::byte> out) const override {
-    const int inputs = ShapeOf(spec(), id.role).inputs;
-    for (float& element :
-         std::span(reinterpret_cast<float*>(out.data()), out.size() / sizeof(float))) {
-      element = value_(id, static_cast<int>(first / inputs), static_cast<int>(first % inputs));
-      ++first;
+  absl::StatusOr<std::string> Sample(MatrixId /*id*/) const override { return ""; }
+
+ private:
+  Encoding EncodingOf(MatrixId id) const override {
+    return {DType::kF32, ShapeOf(spec(), id.role)};
+  }
+
+  absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
+    const auto [outputs, inputs] = ShapeOf(spec(), id.role);
+    for (int i = 0; i < outputs * inputs; ++i) {
+      reinterpret_cast<float*>(out.data())[i] = value_(id, i / inputs, i % inputs);
     }
     return absl::OkStatus();
   }
 
-  Function value_;
+  Values value_;
 };
 
 }  // namespace expertd

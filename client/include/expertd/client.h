@@ -66,24 +66,34 @@ struct ModelInfo {
   int max_batch_tokens = 0;
   std::int64_t max_message_bytes = 0;
   int max_top_k = 0;
+  int first_expert = 0;
+  int experts_held = 0;
+  int latent_size = 0;
+  int shared_width = 0;
+  bool needs_router_input = false;
+  std::vector<std::string> formats;
 };
 
-// Each token's experts and their weights, both [..., K].
-template <typename View>
-struct BasicRoutes {
-  View ids;
-  View weights;
+// Each token's experts and their weights, [..., K] in I32 and F32.
+struct RouteBuffers {
+  MutableTensorView ids;
+  MutableTensorView weights;
 };
 
-// All leading dimensions count tokens, and must be the same in every tensor.
+// The fields of `expertd.v1.ForwardRequest`, which says how they combine. Here all leading
+// dimensions count tokens, and must be the same in every tensor.
 struct ForwardCall {
   int layer = 0;
   TensorView hidden_states;  // [..., H]
-  MutableTensorView output;  // [..., H], in any floating-point dtype.
-  // Skips the router. Ids are I32 or I64, with -1 for no expert.
-  std::optional<BasicRoutes<TensorView>> routes;
-  // Receives the routes that were used, as I32 and F32.
-  std::optional<BasicRoutes<MutableTensorView>> routes_used;
+  MutableTensorView output;  // [..., H] in BF16, F16 or F32.
+  std::optional<TensorView> hidden_scales;
+  std::optional<TensorView> router_input;
+  std::optional<TensorView> router_logits;
+  std::optional<TensorView> topk_ids;
+  std::optional<TensorView> topk_weights;
+  bool routed_only = false;
+  bool allow_partial = false;
+  std::optional<RouteBuffers> routes_used;
 };
 
 // As the server measured them. Times are summed over a large call's pieces.

@@ -9,11 +9,24 @@
 
 namespace expertd {
 
-// The values are those of `expertd.v1.DType` on the wire.
-enum class DType : std::uint8_t { kBF16 = 1, kF16 = 2, kF32 = 3, kI32 = 4, kI64 = 5 };
+// Up to kF8E4M3 the values are those of `expertd.v1.DType`. The rest occur only in checkpoints.
+enum class DType : std::uint8_t {
+  kBF16 = 1,
+  kF16 = 2,
+  kF32 = 3,
+  kI32 = 4,
+  kI64 = 5,
+  kF8E4M3 = 6,
+  kF8E8M0 = 254,
+  kU8 = 255,
+};
 
 constexpr std::int64_t SizeOf(DType dtype) {
   switch (dtype) {
+    case DType::kF8E4M3:
+    case DType::kF8E8M0:
+    case DType::kU8:
+      return 1;
     case DType::kBF16:
     case DType::kF16:
       return 2;
@@ -26,8 +39,15 @@ constexpr std::int64_t SizeOf(DType dtype) {
   return 0;
 }
 
+// Whether it holds real numbers without the help of a scale.
 constexpr bool IsFloat(DType dtype) {
   return dtype == DType::kBF16 || dtype == DType::kF16 || dtype == DType::kF32;
+}
+
+// The type of a layer's output, unless a request names another.
+constexpr DType DefaultOutputType(DType input, bool partial_sum) {
+  if (partial_sum) return DType::kF32;
+  return IsFloat(input) ? input : DType::kBF16;
 }
 
 // The name that safetensors uses, such as "BF16".

@@ -1,0 +1,96 @@
+// The function between an expert's two products, for the CPU and the GPU alike.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define EXPERTD_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define EXPERTD_HOST_DEVICE inline
+#endif
+
+namespace expertd {
+
+enum class Function : std::uint8_t {
+  kSilu,
+  kGeluTanh,
+  kGeluErf,
+  kRelu,
+  kReluSquared,
+  kSigmoid,
+  kTanh,
+  kClampedSilu,  // With g = min(gate, limit): g * sigmoid(alpha * g) * (clamp(up) + up_offset).
+  kCappedSilu,   // min(silu(gate), limit) * clamp(up).
+};
+
+struct Activation {
+  Function function = Function::kSilu;
+  // Whether the value is function(gate) * up. Otherwise it is function(up), and there is no gate.
+  bool gated = true;
+  // For the last two functions, which clamp `up` to between -limit and limit.
+  float limit = 0;
+  float alpha = 1;
+  float up_offset = 0;
+
+  constexpr bool clamps() const { return function >= Function::kClampedSilu; }
+};
+
+// With the constants that published models use.
+inline constexpr Activation kClampedSwiglu = {
+    .function = Function::kClampedSilu, .limit = 7, .alpha = 1.702F, .up_offset = 1};
+
+// value * sigmoid(x).
+EXPERTD_HOST_DEVICE float TimesSigmoid(float value, float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(value, 1.0F + __expf(-x));
+#else
+  return value / (1.0F + std::exp(-x));
+#endif
+}
+
+// NaN stays NaN. With no gate, pass the one sum as `gate`, and 1 as `up`.
+template <Function kFunction>
+EXPERTD_HOST_DEVICE float Activate(const Activation& activation, float gate, float up) {
+  const auto at_most = [](float x, float limit) { return x > limit ? limit : x; };
+  const auto at_least = [](float x, float limit) { return x < limit ? limit : x; };
+  const float limit = activation.limit;
+  if constexpr (kFunction == Function::kSilu) {
+    return TimesSigmoid(gate, gate) * up;
+  } else if constexpr (kFunction == Function::kGeluTanh) {  // (1 + tanh(x)) / 2 is sigmoid(2x).
+    return TimesSigmoid(gate, gate * (1.5957691F + 0.07135482F * gate * gate)) * up;
+  } else if constexpr (kFunction == Function::kGeluErf) {
+    return 0.5F * gate * (1.0F + erff(0.70710678F * gate)) * up;
+  } else if constexpr (kFunction == Function::kRelu) {
+    return at_least(gate, 0) * up;
+  } else if constexpr (kFunction == Function::kReluSquared) {
+    return at_least(gate, 0) * gate * up;
+  } else if constexpr (kFunction == Function::kSigmoid) {
+    return TimesSigmoid(up, gate);
+  } else if constexpr (kFunction == Function::kTanh) {
+    return tanhf(gate) * up;
+  } else if constexpr (kFunction == Function::kClampedSilu) {
+    const float g = at_most(gate, limit);
+    return TimesSigmoid(g, activation.alpha * g) *
+           (at_least(at_most(up, limit), -limit) + activation.up_offset);
+  } else {
+    return at_most(TimesSigmoid(gate, gate), limit) * at_least(at_most(up, limit), -limit);
+  }
+}
+
+// Calls `visit` with `function` as a compile-time constant, so that a loop can go inside the
+// branch.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <int kFirst = 0, typename Visitor>
+EXPERTD_HOST_DEVICE void WithFunction(Function function, const Visitor& visit) {
+  constexpr auto kFunction = static_cast<Function>(kFirst);
+  if constexpr (kFunction != Function::kCappedSilu) {
+    if (function != kFunction) return WithFunction<kFirst + 1>(function, visit);
+  }
+  visit(std::integral_constant<Function, kFunction>());
+}
+
+}  // namespace expertd

@@ -1,0 +1,75 @@
+#include "kernels/cpu/products.h"
+
+#include <algorithm>
+#include <array>
+
+#include "tensor/dtype.h"
+
+namespace expertd::cpu {
+namespace {
+
+// A task is this many rows by this many panels: the rows stay in L2 while the panels pass by.
+constexpr int kRowsPerTask = 48;
+constexpr int kPanelsPerTask = 4;
+
+struct Task {
+  const PackedMatrix* matrix;
+  int first_row;
+  int rows;
+  int first_panel;
+};
+
+// From one row's sums for one panel to its outputs.
+void Finish(const ProductJob& job, std::span<float> sums, float weight, const float* biases,
+            std::span<float> out) {
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] * weight + biases[i];
+  if (job.activation == nullptr) {
+    std::ranges::copy(sums, out.begin());
+  } else {
+    WithFunction(job.activation->function, [&](auto function) {
+      for (std::size_t i = 0; i < out.size(); ++i) {
+        const float up = job.activation->gated ? sums[out.size() + i] : 1;
+        out[i] = Activate<function()>(*job.activation, sums[i], up);
+      }
+    });
+  }
+  RoundTo(job.rounding, out);
+}
+
+void RunTask(const ProductJob& job, const Task& task) {
+  const PackedMatrix& matrix = *task.matrix;
+  std::array<const float*, kRowsPerTask> inputs;
+  for (int r = 0, row = task.first_row; r < task.rows; ++r, ++row) {
+    inputs[r] = job.input[job.input_of_row.empty() ? row : job.input_of_row[row]].data();
+  }
+  const std::size_t width = PanelWidth();
+  const std::size_t outputs = matrix.outputs_per_panel();
+  std::array<float, std::size_t{kRowsPerTask} * kMaxPanelWidth> sums;
+  for (int p = task.first_panel; p < std::min(task.first_panel + kPanelsPerTask, matrix.panels());
+       ++p) {
+    MultiplyPanel(matrix.panel(p), std::span(inputs).first(task.rows), sums.data());
+    const float* biases = matrix.biases(p);
+    for (int r = 0, row = task.first_row; r < task.rows; ++r, ++row) {
+      Finish(job, {&sums[r * width], width}, job.row_weights.empty() ? 1 : job.row_weights[row],
+             biases, {job.output[row].data() + p * outputs, outputs});
+    }
+  }
+}
+
+}  // namespace
+
+void RunProduct(const ProductJob& job, int threads) {
+  std::vector<Task> tasks;
+  for (std::size_t m = 0; m < job.matrices.size(); ++m) {
+    const int end = job.first_row[m + 1];
+    for (int row = job.first_row[m]; row < end; row += kRowsPerTask) {
+      for (int panel = 0; panel < job.matrices[m].panels(); panel += kPanelsPerTask) {
+        tasks.push_back({&job.matrices[m], row, std::min(kRowsPerTask, end - row), panel});
+      }
+    }
+  }
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (const Task& task : tasks) RunTask(job, task);
+}
+
+}  // namespace expertd::cpu

@@ -1,0 +1,68 @@
+// The ring of shared-memory stages through which a block's operands pass, one step to a stage.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/cuda/layout.h"
+#include "kernels/cuda/tiles.h"
+#include "kernels/cuda/wgmma.cuh"
+
+namespace expertd::gpu {
+
+// A position in a ring of buffers, and the parity of the lap.
+template <int kSize>
+struct Cursor {
+  __device__ void Advance() {
+    if (++index == kSize) index = 0, parity ^= 1;
+  }
+
+  int index = 0;
+  int parity = 0;
+};
+
+template <Format kFormat, Tile kTile>
+struct StageRing {
+  // The swizzle repeats every 1024 bytes.
+  struct alignas(1024) Stage {
+    std::byte tokens[kTile.tokens][kStepBytes];
+    std::byte weights[2 * kTile.pairs][BlockBytes(kFormat)];
+  };
+  // Used by FP8 alone.
+  struct Scales {
+    StepScales weights[kTile.pairs];
+    float tokens[IsFp8(kFormat) ? kTile.tokens : 1];
+  };
+  static constexpr int kStages = 222 * 1024 / (sizeof(Stage) + sizeof(Scales));
+
+  // A multiplier's view: it takes the stages in order, and frees them in order.
+  class Reader {
+   public:
+    __device__ explicit Reader(StageRing& ring) : ring_(ring) {}
+
+    __device__ const Stage& Take() {
+      previous_ = latest_;
+      latest_ = next_.index;
+      ring_.full[latest_].Wait(next_.parity);
+      FenceAsyncProxy();
+      next_.Advance();
+      return ring_.stages[latest_];
+    }
+
+    __device__ const Scales& scales() const { return ring_.scales[latest_]; }
+    __device__ void FreePrevious() { ring_.free[previous_].ArriveAsWarp(); }
+    __device__ void FreeLatest() { ring_.free[latest_].ArriveAsWarp(); }
+
+   private:
+    StageRing& ring_;
+    Cursor<kStages> next_;
+    int latest_ = 0;
+    int previous_ = 0;
+  };
+
+  Stage stages[kStages];
+  Scales scales[kStages];
+  Barrier full[kStages];
+  Barrier free[kStages];
+};
+
+}  // namespace expertd::gpu

@@ -1,0 +1,21 @@
+// Finds a model's matrices among a checkpoint's tensors.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/families.h"
+#include "server/checkpoint/stored_matrix.h"
+#include "server/checkpoint/tensor_store.h"
+
+namespace expertd {
+
+using StoredMatrices = std::map<MatrixId, StoredMatrix>;
+
+// Checks the dtype and shape of each, and that no block holds a tensor that would go unused.
+absl::StatusOr<StoredMatrices> LocateMatrices(const Architecture& architecture,
+                                              std::optional<MatrixShape> fp8_block,
+                                              TensorStore& store);
+
+}  // namespace expertd

@@ -1,0 +1,17 @@
+// What a checkpoint's quantization_config says. Each tensor's own dtype and scales say the rest.
+#pragma once
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "kernels/layer_tensors.h"
+#include "server/checkpoint/config.h"
+
+namespace expertd {
+
+inline constexpr const char* kServedFormats = "weights must be BF16, F16, F32, FP8 or MXFP4";
+
+// The block that an FP8 scale covers, if it names one. Refuses other formats by name.
+absl::StatusOr<std::optional<MatrixShape>> ReadQuantization(Config config);
+
+}  // namespace expertd

@@ -1,0 +1,154 @@
+"""Quantised checkpoints against transformers, which runs the values that they stand for."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, random_model
+from oracle import check_checkpoint
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+ROUTED = r"\.experts\.\d+\..*weight$"
+ROUTED_AND_SHARED = r"experts?\.(\d+\.)?\w+\.weight$"
+FP8_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+FLOAT_QUANTIZED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+
+
+def fp8(block, suffix="_scale_inv", scale_type=torch.float32, scale_shape=None):
+    """Gives a function from a matrix to its values and its tensors by suffix. A side of `block`
+    that is None is the matrix's own."""
+
+    def quantize(weight):
+        rows, columns = (
+            side or whole for side, whole in zip(block, weight.shape[-2:], strict=True)
+        )
+        largest = torch.nn.functional.max_pool2d(
+            weight.abs().reshape(-1, *weight.shape[-2:]), (rows, columns), ceil_mode=True
+        ).reshape(*weight.shape[:-2], -(-weight.shape[-2] // rows), -1)
+        # Far apart, so that no scale can stand in for another.
+        scales = (largest / 448 * (2 + 6 * torch.rand(largest.shape))).to(scale_type)
+        each = scales.float().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+        each = each[..., : weight.shape[-2], : weight.shape[-1]]
+        codes = (weight / each).to(torch.float8_e4m3fn)
+        stored = scales if scale_shape is None else scales.reshape(scale_shape)
+        return codes.float() * each, {"": codes, suffix: stored}
+
+    return quantize
+
+
+def random_mxfp4(*shape):
+    """For matrices [E, outputs, inputs]: the values as transformers decodes them, [E, inputs,
+    outputs], and the blocks and scales."""
+    groups = (*shape[:-1], shape[-1] // 32)
+    blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 124, groups, dtype=torch.uint8)
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.float32), blocks, scales
+
+
+def mxfp4_stacked(weight):
+    values, blocks, scales = random_mxfp4(*weight.mT.shape)
+    return values, {"_blocks": blocks, "_scales": scales}
+
+
+def mxfp4_packed(weight):
+    values, blocks, scales = random_mxfp4(1, *weight.shape)
+    return values[0].T, {"_packed": blocks[0].flatten(1), "_scale": scales[0]}
+
+
+def with_input_scale(quantize):
+    def both(weight):
+        values, tensors = quantize(weight)
+        return values, tensors | {"input_scale": torch.ones(1)}
+
+    return both
+
+
+# The family, the tensors to quantise and how, quantization_config, and the format to be held.
+CASES = {
+    "block": ("deepseek_v3", ROUTED_AND_SHARED, fp8((128, 128)), FP8_BLOCK, "FP8_BLOCK"),
+    "block-bf16": (
+        "qwen3_next",
+        ROUTED,
+        fp8((128, 128), scale_type=torch.bfloat16),
+        FP8_BLOCK,
+        "FP8_BLOCK",
+    ),
+    "block-e8m0": (
+        "deepseek_v32",
+        ROUTED_AND_SHARED,
+        fp8((128, 128), scale_type=torch.float8_e8m0fnu),
+        FP8_BLOCK,
+        "FP8_BLOCK",
+    ),
+    "block-compressed": (
+        "mixtral",
+        ROUTED,
+        fp8((128, 128), "_scale"),
+        FLOAT_QUANTIZED | {"config_groups": {"a": {"weights": {"block_structure": [128, 128]}}}},
+        "FP8_BLOCK",
+    ),
+    "tensor": (
+        "mixtral",
+        ROUTED,
+        with_input_scale(fp8((None, None), "_scale", scale_shape=[1])),
+        FLOAT_QUANTIZED,
+        "FP8_BLOCK",
+    ),
+    "scalar": (
+        "nemotron_h",
+        ROUTED,
+        fp8((None, None), "_scale", scale_shape=[]),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        "FP8_BLOCK",
+    ),
+    "channel": (
+        "qwen2_moe",
+        ROUTED_AND_SHARED,
+        fp8((1, None), "_scale", torch.bfloat16),
+        FLOAT_QUANTIZED,
+        "FP8_CHANNEL",
+    ),
+    # No format holds these three as they are.
+    "one-expert": ("olmoe", r"experts\.5\..*weight$", fp8((128, 128)), FP8_BLOCK, "BF16"),
+    "small-blocks": (
+        "olmoe",
+        ROUTED,
+        fp8((32, 64)),
+        FP8_BLOCK | {"weight_block_size": [32, 64]},
+        "BF16",
+    ),
+    "up-within-a-block": ("gemma4", r"experts\.\w+_proj$", fp8((128, 128)), FP8_BLOCK, "BF16"),
+    "mxfp4": ("gpt_oss", r"experts\.\w+_proj$", mxfp4_stacked, {"quant_method": "mxfp4"}, "MXFP4"),
+    "mxfp4-packed": (
+        "qwen3_moe",
+        ROUTED,
+        mxfp4_packed,
+        FLOAT_QUANTIZED | {"format": "mxfp4-pack-quantized"},
+        "MXFP4",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path):
+    family, pattern, quantize, quantization_config, held = CASES[case]
+    exact, quantized = tmp_path / "exact", tmp_path / "quantized"
+    random_model(family).save_pretrained(exact)
+    shutil.copytree(exact, quantized)
+    values = {}
+
+    def replace(tensors):
+        for name in [name for name in tensors if re.search(pattern, name)]:
+            value, parts = quantize(tensors.pop(name).float())
+            values[name] = value.contiguous()
+            for suffix, part in parts.items():
+                stem = name.removesuffix("weight") if suffix == "input_scale" else name
+                tensors[stem + suffix] = part
+
+    edit_tensors(quantized, replace)
+    assert values
+    edit_config(quantized, quantization_config=quantization_config)
+    edit_tensors(exact, lambda tensors: tensors.update(values))
+    block = moe_block(load_oracle(exact), 1)
+    assert check_checkpoint(quantized, device, block)["formats"] == held

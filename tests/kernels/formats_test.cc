@@ -1,0 +1,93 @@
+// Quantised weights, on every backend.
+#include <cmath>
+
+#include "tests/kernels/loaded_layer.h"
+
+namespace expertd {
+namespace {
+
+using Formats = DeviceTest;
+EXPERTD_ON_EVERY_DEVICE(Formats);
+
+TEST_P(Formats, RaggedFp8BlocksKeepGateAndUpScalesApart) {
+  for (const Format format : {Format::kFp8Block, Format::kFp8Channel}) {
+    for (const auto& [hidden, width] : {std::pair(256, 192), {200, 320}, {1056, 72}}) {
+      for (const bool gated : {true, false}) {
+        const LayerSpec spec = {hidden, width, 4, 2, {}, {.gated = gated}};
+        LoadedLayer layer(NewBackend(), spec, 300, format);
+        for (const int tokens : {1, 40, 300}) {
+          EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 1), {}, /*same_rounding=*/true),
+                      IsOk())
+              << hidden << " by " << width << (gated ? ", gated, " : ", ") << tokens << " tokens";
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Formats, Mxfp4TakesAnyMultipleOf32) {
+  for (const auto& [hidden, width] : {std::pair(96, 2880), {2880, 96}, {32, 32}}) {
+    const LayerSpec spec = {hidden, width, 3, 2};
+    LoadedLayer layer(NewBackend(), spec, 100, Format::kMxfp4);
+    for (const int tokens : {1, 100}) {
+      EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 2)), IsOk()) << hidden << " " << tokens;
+    }
+  }
+}
+
+TEST_P(Formats, Mxfp4AgreesWithItsValuesHeldPlain) {
+  class Widened final : public WeightSource {
+   public:
+    Widened() : WeightSource(kBlockedSpec, {0}) {}
+    absl::Status ReadScales(MatrixId, MatrixShape, std::span<float>) const override { return {}; }
+    absl::StatusOr<std::string> Sample(MatrixId) const override { return ""; }
+
+   private:
+    Encoding EncodingOf(MatrixId id) const override {
+      return {DType::kBF16, ShapeOf(spec(), id.role)};
+    }
+    absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
+      return CreateDemoWeights(spec(), 1, Format::kMxfp4)->Read(id, DType::kBF16, out);
+    }
+  };
+  const std::vector<float> x = RandomTokens(kBlockedSpec, 20, 3);
+  const std::vector plain =
+      LoadedLayer(NewBackend(), std::make_unique<Widened>(), 20).Run(x).output;
+  EXPECT_THAT(reference::CompareRows(
+                  LoadedLayer(NewBackend(), kBlockedSpec, 20, Format::kMxfp4).Run(x).output,
+                  std::vector<double>(plain.begin(), plain.end()), kBlockedSpec.hidden_size, 2e-3),
+              IsOk());
+}
+
+TEST_P(Formats, Fp8GroupsOfZerosOrTinyValuesStayFinite) {
+  constexpr int kHidden = kBlockedSpec.hidden_size;
+  LoadedLayer layer(NewBackend(), kBlockedSpec, 4, Format::kFp8Block);
+  std::vector<float> x = RandomTokens(kBlockedSpec, 4, 4);
+  std::fill_n(x.begin(), kHidden, 0.0F);
+  std::fill_n(x.begin() + kHidden + kFp8Group, kFp8Group, 0.0F);
+  std::fill_n(x.begin() + 2L * kHidden, kFp8Group, 1e-37F);
+  std::fill_n(x.begin() + 3L * kHidden, kHidden, 1e-37F);
+  EXPECT_THAT(layer.Run(x).output,
+              testing::Each(testing::Truly([](float y) { return std::isfinite(y); })));
+  EXPECT_THAT(layer.Check(RowsOf(x, kHidden, 0, 3)), IsOk());
+}
+
+TEST_P(Formats, SharedExpertsAndProjectionsMayHaveAnotherFormat) {
+  LayerSpec spec = kBlockedSpec;
+  spec.shared_width = 288;
+  spec.shared_gated = true;
+  for (const Format routed : kAllFormats) {
+    for (const Format others : kAllFormats) {
+      spec.latent_size = IsFp8(routed) && IsFp8(others) ? 0 : 352;
+      LoadedLayer layer(NewBackend(), CreateDemoWeights(spec, 1, routed, others), 200);
+      for (const int tokens : {2, 200}) {
+        EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk())
+            << FormatName(routed, spec.compute_type) << " with "
+            << FormatName(others, spec.compute_type) << ", " << tokens << " tokens";
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace expertd

@@ -44,7 +44,10 @@ inline constexpr Activation kClampedSwiglu = {
 // value * sigmoid(x).
 EXPERTD_HOST_DEVICE float TimesSigmoid(float value, float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(value, 1.0F + __expf(-x));
+  float power, inverse;  // The intrinsics would spend as much again on subnormals.
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.442695041F));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0F + power));
+  return value * inverse;
 #else
   return value / (1.0F + std::exp(-x));
 #endif

@@ -7,10 +7,22 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "expertd/tensor.h"
 
 namespace expertd::gpu {
+
+// Each is one instruction.
+__device__ inline void ConvertTwo(float2 values, __nv_bfloat16* two) {
+  *reinterpret_cast<__nv_bfloat162*>(two) = __float22bfloat162_rn(values);
+}
+__device__ inline void ConvertTwo(float2 values, __half* two) {
+  *reinterpret_cast<__half2*>(two) = __float22half2_rn(values);
+}
+__device__ inline void ConvertTwo(float2 values, __nv_fp8_e4m3* two) {
+  *reinterpret_cast<__nv_fp8x2_e4m3*>(two) = __nv_fp8x2_e4m3(values);
+}
 
 // Neighbouring elements that move in one access.
 template <typename Element, int kCount>
@@ -20,8 +32,13 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
   template <typename To>
   __device__ Packet<To, kCount> As() const {
     Packet<To, kCount> converted;
+    if constexpr (std::is_same_v<Element, float> && sizeof(To) < 4 && kCount > 1) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) converted.at[i] = static_cast<To>(static_cast<float>(at[i]));
+      for (int i = 0; i < kCount; i += 2) ConvertTwo({at[i], at[i + 1]}, &converted.at[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) converted.at[i] = static_cast<To>(static_cast<float>(at[i]));
+    }
     return converted;
   }
 };

@@ -2,6 +2,7 @@
 // quantisation if the next product wants it, and the store. Each works on the sums in place.
 #pragma once
 
+#include "kernels/cuda/activate.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/wgmma.cuh"
 #include "kernels/cuda/work_items.cuh"
@@ -22,20 +23,30 @@ class Epilogue {
   using Sums = Accumulator[kBlocks];
 
   EXPERTD_INLINE Epilogue(const ProductWork& work, const Item& item, int first_block, Sums& sums)
-      : work_(work), item_(item), rows_(item.rows), first_block_(first_block), sums_(sums) {}
+      : work_(work),
+        item_(item),
+        rows_(Uniform(item.rows)),
+        first_block_(first_block),
+        sums_(sums) {}
 
-  EXPERTD_INLINE static void Prefetch(const ProductWork& work, const Item& item) {
-    const int row = threadIdx.x % kWarpgroupSize * 2;
-    if (!work.shape.has_affine || row >= item.pairs * kPairRows) return;
-    PrefetchToL2(item.matrix + work.shape.affine_offset,
-                 (item.first_pair * kPairRows + row) * sizeof(Affine));
+  // Before the main loop. Wide tiles have no registers to spare.
+  EXPERTD_INLINE void Prefetch() {
+    if (!work_.shape.has_affine || !has_outputs()) return;
+    if constexpr (kWide) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) PrefetchToL2(AffineOf(i / 2, i % 2), 0);
+    } else {
+      LoadAffine();
+    }
   }
+
+  EXPERTD_INLINE int rows() const { return rows_; }
 
   // An item at the end of a matrix can lack its second pair.
   EXPERTD_INLINE bool has_outputs() const { return first_block_ < 2 * item_.pairs; }
 
-  EXPERTD_INLINE void Finish(const Activation& activation) {
-    if (work_.weight_of_row != nullptr) ApplyRowWeights();
+  EXPERTD_INLINE void Finish(const Activation& activation, const float* weight_of_row) {
+    if (weight_of_row != nullptr) ApplyRowWeights(weight_of_row + item_.first_row);
     if (work_.shape.has_affine) ApplyAffine();
     if (work_.activated) ApplyActivation(activation);
   }
@@ -51,18 +62,20 @@ class Epilogue {
   }
 
  private:
+  static constexpr bool kWide = kTile.tokens > 64;
+
   EXPERTD_INLINE static int own_row() { return threadIdx.x % 4 * 2; }
 
   // Work stops only after a run of this many times 8 tokens, since a branch keeps the compiler from
   // overlapping what lies on its two sides.
-  static constexpr int kRun = kTile.tokens > 64 ? 4 : 1;
+  static constexpr int kRun = kWide ? 4 : 1;
 
   // Calls `visit(j)` for each 8 tokens.
-  template <int kStride = kRun, typename Visitor>
+  template <typename Visitor>
   EXPERTD_INLINE void ForEachEight(const Visitor& visit) const {
 #pragma unroll
     for (int j = 0; j < kTile.tokens / 8; ++j) {
-      if (j % kStride == 0 && 8 * j >= rows_) break;
+      if (j % kRun == 0 && 8 * j >= rows_) break;
       visit(j);
     }
   }
@@ -77,8 +90,7 @@ class Epilogue {
     });
   }
 
-  EXPERTD_INLINE void ApplyRowWeights() {
-    const float* weights = work_.weight_of_row + item_.first_row;
+  EXPERTD_INLINE void ApplyRowWeights(const float* weights) {
     ForEachEight([&](int j) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
@@ -89,48 +101,30 @@ class Epilogue {
     });
   }
 
-  EXPERTD_INLINE void ApplyAffine() {
+  EXPERTD_INLINE const Affine* AffineOf(int block, int half) const {
     const int thread = threadIdx.x % kWarpgroupSize;
-    const Affine* first =
-        reinterpret_cast<const Affine*>(item_.matrix + work_.shape.affine_offset) +
-        (2 * item_.first_pair + first_block_) * kBlockRows + thread / kWarpSize * 16 +
-        thread % kWarpSize / 4;
-    Affine affine[kBlocks][2];
+    return reinterpret_cast<const Affine*>(item_.matrix + work_.shape.affine_offset) +
+           (2 * item_.first_pair + first_block_ + block) * kBlockRows + thread / kWarpSize * 16 +
+           8 * half + thread % kWarpSize / 4;
+  }
+
+  EXPERTD_INLINE void LoadAffine() {
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i)
-      affine[i / 2][i % 2] = first[i / 2 * kBlockRows + i % 2 * 8];
+    for (int i = 0; i < 2 * kBlocks; ++i) affine_[i / 2][i % 2] = *AffineOf(i / 2, i % 2);
+  }
+
+  EXPERTD_INLINE void ApplyAffine() {
+    if constexpr (kWide) LoadAffine();
     ForEachSum([&](float& sum, int block, int half) {
-      sum = fmaf(sum, affine[block][half].scale, affine[block][half].bias);
+      sum = fmaf(sum, affine_[block][half].scale, affine_[block][half].bias);
     });
   }
 
-  // The choice of function is made for each run of tokens: around all the sums, it would spill
-  // them. With no gate, the two halves take turns through the same code.
   EXPERTD_INLINE void ApplyActivation(const Activation& activation) {
-    const bool gated = activation.gated;
 #pragma unroll
     for (int run = 0; run < kTile.tokens / 8; run += kRun) {
       if (8 * run >= rows_) break;
-      const auto for_each_two_halves = [&](const auto& visit) EXPERTD_INLINE_LAMBDA {
-#pragma unroll
-        for (int i = 0; i < 2 * kBlocks * kRun; ++i) {
-          auto& halves = sums_[i / 2 % kBlocks].at[run + i / 2 / kBlocks];
-          visit(halves[0][i % 2], halves[1][i % 2]);
-        }
-      };
-#pragma unroll 1
-      for (int turn = 0; turn < 2; ++turn) {
-        WithFunction(activation.function, [&](auto function) EXPERTD_INLINE_LAMBDA {
-          for_each_two_halves([&](float& first, float second) {
-            first = Activate<function()>(activation, first, gated ? second : 1);
-          });
-        });
-        if (gated) break;
-        for_each_two_halves([](float& first, float& second) {
-          const float held = first;
-          first = second, second = held;
-        });
-      }
+      ActivateRun<kRun>(activation, run, sums_);
     }
   }
 
@@ -144,20 +138,20 @@ class Epilogue {
   template <typename Stored, int kPerBlock>
   EXPERTD_INLINE void StoreAs() const {
     constexpr int kCount = kPerBlock * kBlocks;
-    const int stride = StrideOf(work_.output.width);
-    Stored* first = reinterpret_cast<Stored*>(work_.output.data) +
-                    std::int64_t{item_.first_row + own_row()} * stride + first_output<kPerBlock>();
-    ForEachEight<1>([&](int j) {
+    using Outputs = Packet<Stored, kCount>;
+    const std::uint32_t row_bytes = StrideOf(work_.output.width) * sizeof(Stored);
+    std::byte* first = work_.output.data + std::int64_t{item_.first_row + own_row()} * row_bytes +
+                       first_output<kPerBlock>() * sizeof(Stored);
+    const int rows_left = rows_ - own_row();
+    ForEachEight([&](int j) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         Packet<float, kCount> values;
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
           values.at[i] = sums_[i / kPerBlock].at[j][i % kPerBlock][c];
-        const auto outputs = values.template As<Stored>();
-        if (8 * j + own_row() + c < rows_) {
-          *reinterpret_cast<Packet<Stored, kCount>*>(first + (8 * j + c) * stride) = outputs;
-        }
+        const Outputs outputs = values.template As<Stored>();
+        StoreIf(8 * j + c < rows_left, first + std::uint64_t{row_bytes} * (8 * j + c), outputs);
       }
     });
   }
@@ -220,6 +214,7 @@ class Epilogue {
   int rows_;
   int first_block_;
   Sums& sums_;
+  Affine affine_[kBlocks][2] = {};
 };
 
 }  // namespace expertd::gpu

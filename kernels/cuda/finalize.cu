@@ -125,20 +125,35 @@ class TokenSum {
   float weight_ = 1;
 };
 
+// By one block, once no product runs.
+__device__ void ClearPlan(const Pass& pass) {
+  const auto clear = [](auto* first, int count, int stride = 1) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) first[i * stride] = 0;
+  };
+  const Plan& plan = pass.plan;
+  clear(plan.routed_progress, pass.tokens * pass.kind.top_k / pass.tile_tokens + pass.held.count);
+  clear(plan.shared_progress, CeilDiv(pass.tokens, kFewTokens));
+  clear(plan.next_tickets, kMostProductLaunches, kCounterStride);
+  if (pass.regime == Regime::kFew) {
+    clear(plan.few_logits, pass.tokens * pass.router_shape.rows);
+  } else {
+    clear(plan.slots_of_expert, pass.held.count, kCounterStride);
+  }
+}
+
 template <typename Element, bool kNorm>
 __global__ void __launch_bounds__(kNorm ? kMostNormThreads : kThreads)
     FinalizeKernel(const __grid_constant__ Pass pass, const __grid_constant__ Sum sum,
                    const __grid_constant__ RowMap outputs) {
+  if (blockIdx.x == TokensOf(outputs)) {  // A block beyond the tokens.
+    AwaitPreviousKernel();
+    if (blockIdx.y == 0) ClearPlan(pass);
+    return;
+  }
   const MappedRow output(outputs);
   TokenSum<Element> token(pass, sum, output.token);
   if (!sum.ends_batch) ReleaseNextKernel();
   AwaitPreviousKernel();
-  if (sum.ends_batch && output.token == 0 && blockIdx.y == 0) {
-    for (int i = threadIdx.x; i < max(pass.held.count, kMostProductLaunches); i += blockDim.x) {
-      if (i < pass.held.count) pass.plan.slots_of_expert[i * kCounterStride] = 0;
-      if (i < kMostProductLaunches) pass.plan.next_tickets[i * kCounterStride] = 0;
-    }
-  }
   if constexpr (kNorm) token.Normalize();
   token.template Write<kNorm>(output);
 }
@@ -153,8 +168,9 @@ auto KernelFor(bool norm) {
 void LaunchFinalize(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& chain) {
   const bool norm = sum.routed && pass.spec.output_norm.enabled;
   const int runs = CeilDiv(sum.rows.width, kRun);
+  const bool clears = sum.ends_batch && outputs.end_token == pass.tokens;
   const LaunchShape shape = {
-      dim3(TokensOf(outputs), norm ? 1 : CeilDiv(runs, kThreads)),
+      dim3(TokensOf(outputs) + (clears ? 1 : 0), norm ? 1 : CeilDiv(runs, kThreads)),
       norm ? std::min(RoundUp(runs, kWarpSize), kMostNormThreads) : kThreads};
   Launch(pass.spec.compute_type == DType::kF16 ? KernelFor<__half>(norm)
                                                : KernelFor<__nv_bfloat16>(norm),

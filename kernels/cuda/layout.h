@@ -85,8 +85,9 @@ struct PackedShape {
   std::int64_t bytes = 0;
 };
 
-// The router is [terms, rows, stride] in the compute type. One that is wider than that type is held
-// as a sum of three matrices, smallest first.
+// The router is `terms` matrices [rows, stride] in the compute type: one that is wider than that
+// type is held as a sum of three, smallest first. Eight rows take turns every 32 bytes, which is
+// what one instruction reads.
 struct RouterShape {
   static constexpr int kRowMultiple = 64;
 
@@ -96,6 +97,10 @@ struct RouterShape {
         stride(StrideOf(spec.hidden_size)) {}
 
   std::int64_t bytes() const { return std::int64_t{2} * terms * rows * stride; }
+
+  constexpr int OffsetOf(int term, int row, int byte) const {
+    return (term * rows + row / 8 * 8) * 2 * stride + byte / 32 * 256 + row % 8 * 32 + byte % 32;
+  }
 
   int terms;
   int rows;

@@ -46,7 +46,7 @@ Scratch::Scratch(const Residency& residency, Arena& arena) {
   shared_y = matrix(tokens, spec.shared_width > 0 ? spec.hidden_size : 0);
   gates = arena.Take<float>(spec.shared_gated ? tokens : 0);
 
-  const std::int64_t most_tiles = slots / kFewestTileTokens + spec.num_experts;
+  const std::int64_t most_tiles = slots / kFewTokens + spec.num_experts;
   plan = {.weights = arena.Take<float>(slots),
           .placements = arena.Take<int2>(slots),
           .row_of_slot = arena.Take<int>(slots),
@@ -55,9 +55,10 @@ Scratch::Scratch(const Residency& residency, Arena& arena) {
           .tiles = arena.Take<ExpertRows>(most_tiles),
           .num_tiles = arena.Take<int>(1),
           .routed_progress = arena.Take<int>(most_tiles),
-          .shared_progress = arena.Take<int>(CeilDiv(tokens, kFewestTileTokens)),
+          .shared_progress = arena.Take<int>(CeilDiv(tokens, kFewTokens)),
           .slots_of_expert = arena.Take<int>(std::int64_t{spec.num_experts} * kCounterStride),
-          .next_tickets = arena.Take<int>(std::int64_t{kMostProductLaunches} * kCounterStride)};
+          .next_tickets = arena.Take<int>(std::int64_t{kMostProductLaunches} * kCounterStride),
+          .few_logits = arena.Take<float>(kFewLogits)};
 }
 
 }  // namespace expertd::gpu

@@ -26,8 +26,6 @@ struct DeviceLayer {
 struct Operand {
   Matrix plain;
   Matrix quantized;
-
-  const Matrix& For(Format format) const { return IsFp8(format) ? quantized : plain; }
 };
 
 // Reused by every batch, and sized for one in which every token goes to the same experts.

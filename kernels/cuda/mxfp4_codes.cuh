@@ -9,16 +9,47 @@
 
 #include <cuda_bf16.h>
 
+#include <array>
 #include <cstdint>
 
 namespace expertd::gpu {
 
 inline constexpr float kMxfp4Divisor = 0x1p64F;
 
-// The bits of `code` within one half of a word, for register `r`.
-__device__ inline std::uint32_t PlaceMxfp4Code(std::uint32_t code, int r) {
-  if (r < 3) return (code / 8 << 15 | code % 8 << 6) >> 3 * r;
-  return code / 8 << 14 | code / 4 % 2 << 13 | code % 4 << 10;
+// No four shifts of a word bring all its bits to those places. These sums of shifts do, in eight
+// instructions: the map is linear over bits and invertible, and packing applies its inverse.
+constexpr std::array<std::uint32_t, 4> SpreadMxfp4(std::uint32_t word) {
+  constexpr std::uint32_t kCodes = 0x81C081C0U;
+  return {word & kCodes, (word ^ (word >> 4 | word << 28)) & kCodes,
+          (word << 2 ^ word << 6) & kCodes, (word << 2 ^ (word >> 8 | word << 24)) & kCodes};
+}
+
+// Entry 8 * r + b is the word that sets only bit b of register r's two codes.
+constexpr std::array<std::uint32_t, 32> Mxfp4Basis() {
+  const auto sets = [](std::uint32_t word, int bit) {
+    const int place = bit / 4 % 2 * 16 + (bit % 4 == 3 ? 15 : 6 + bit % 4);
+    return (SpreadMxfp4(word)[bit / 8] >> place) % 2 == 1;
+  };
+  std::array<std::uint32_t, 32> words = {};
+  for (int i = 0; i < 32; ++i) words[i] = 1U << i;
+  for (int bit = 0; bit < 32; ++bit) {  // Gaussian elimination.
+    for (int i = bit + 1; !sets(words[bit], bit); ++i) words[bit] ^= words[i];
+    for (int i = 0; i < 32; ++i) {
+      if (i != bit && sets(words[i], bit)) words[i] ^= words[bit];
+    }
+  }
+  return words;
+}
+
+static_assert(SpreadMxfp4(Mxfp4Basis()[27]) == std::array{0U, 0U, 0U, 0x8000U});
+
+// What a byte of two codes for register `r` contributes to a word, by exclusive or.
+__device__ inline std::uint32_t PlaceMxfp4Codes(std::uint8_t two, int r) {
+  constexpr std::array kBasis = Mxfp4Basis();
+  std::uint32_t word = 0;
+#pragma unroll
+  for (int b = 0; b < 32; ++b) word ^= (std::uint32_t{two} << 8 * r >> b) % 2 * kBasis[b];
+  return word;
 }
 
 // The exponent field of a BF16. Byte 2 * half + group of a word of scales holds it.
@@ -33,17 +64,15 @@ __device__ inline __nv_bfloat162 UnpackMxfp4Scales(std::uint32_t word, int group
 }
 
 __device__ inline uint4 DecodeMxfp4(std::uint32_t word, __nv_bfloat162 scales) {
-  constexpr std::uint32_t kCode = 0x81C081C0U;
   const auto times = [](std::uint32_t bits, __nv_bfloat162 scale) {
     const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), scale);
     return reinterpret_cast<const std::uint32_t&>(product);
   };
-  const std::uint32_t last =
-      (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00C000C0U);
+  const auto codes = SpreadMxfp4(word);
   const __nv_bfloat162 first_row = __low2bfloat162(scales);
   const __nv_bfloat162 second_row = __high2bfloat162(scales);
-  return {times(word & kCode, first_row), times(word << 3 & kCode, second_row),
-          times(word << 6 & kCode, first_row), times(last, second_row)};
+  return {times(codes[0], first_row), times(codes[1], second_row), times(codes[2], first_row),
+          times(codes[3], second_row)};
 }
 
 }  // namespace expertd::gpu

@@ -22,7 +22,7 @@ __global__ void PackRouterKernel(RouterShape shape, DType dtype, int inputs, con
   if (column >= inputs) return;
   FloatRun run = LoadPacket(router + blockIdx.x * inputs + column, inputs - column);
   for (int term = shape.terms - 1; term >= 0; --term) {
-    const int index = (term * shape.rows + blockIdx.x) * shape.stride + column;
+    const int index = shape.OffsetOf(term, blockIdx.x, 2 * column) / 2;
     StoreRun(run, packed, dtype, index, kRun);
     const FloatRun held = LoadRun(packed, dtype, index, kRun);
 #pragma unroll
@@ -47,9 +47,8 @@ __device__ void PackMxfp4(const std::byte* codes, float scale, int row, int term
   const int four_threads = row / 16 * 8 + row % 8;
   const int r = half + term / 8 % 2 * 2;
   for (int q = 0; q < 4; ++q) {
-    const std::uint32_t two = eight >> 8 * q;
-    atomicOr(reinterpret_cast<std::uint32_t*>(block) + (4 * four_threads + q) * 4 + term / 16,
-             PlaceMxfp4Code(two % 16, r) | PlaceMxfp4Code(two / 16 % 16, r) << 16);
+    atomicXor(reinterpret_cast<std::uint32_t*>(block) + (4 * four_threads + q) * 4 + term / 16,
+              PlaceMxfp4Codes(eight >> 8 * q, r));
   }
   if (term % kMxfp4Group != 0) return;
   block[kMxfp4CodeBytes + 4 * four_threads + 2 * half + term / kMxfp4Group] =

@@ -46,10 +46,15 @@ Pipeline::Pipeline(const Residency& residency, const DeviceLayer& layer, const S
             .router_bias = layer[Role::kRouterBias],
             .selection_bias = layer[Role::kSelectionBias],
             .expert_scales = layer[Role::kExpertScales],
-            .output_gain = layer[Role::kOutputGain]},
-      wide_(
-          WantsWideTiles(FormatOf(Product::kUp), pass_.tokens * kind().top_k, spec().num_experts)) {
-  pass_.tile_tokens = TileOf(FormatOf(Product::kUp), wide_).tokens;
+            .output_gain = layer[Role::kOutputGain]} {
+  const int slots = pass_.tokens * kind().top_k;
+  // The router's choices are distinct, so no expert then gets more than one tile.
+  const bool few = kind().given == Given::kNothing && pass_.tokens <= kFewTokens &&
+                   slots <= kFewSlots && spec().num_experts <= kFewExperts &&
+                   pass_.tokens * pass_.router_shape.rows <= kFewLogits;
+  pass_.regime = few ? Regime::kFew : RegimeOf(FormatOf(Product::kUp), slots, spec().num_experts);
+  pass_.tile_tokens = TileOf(FormatOf(Product::kUp), pass_.regime).item_tokens();
+  if (pass_.regime == Regime::kFew) pass_.logits = pass_.plan.few_logits;
   for (const Product product : kProducts) {
     runs_[product] = residency.CountOf(product) > 0 && (IsRouted(product) || !kind().routed_only);
   }
@@ -90,7 +95,7 @@ absl::Status Pipeline::Run(std::int32_t* ids, float* weights) {
 void Pipeline::Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work) {
   for (const Product taker : takers) {
     if (!runs_[taker]) continue;
-    if (IsFp8(FormatOf(taker))) work.quantized = rows.quantized;
+    if (TakesFp8(taker)) work.quantized = rows.quantized;
     if (!IsShared(taker)) continue;
     work.gate_weights = layer_[Role::kSharedWeight];
     work.gates = scratch_.gates;
@@ -108,20 +113,16 @@ void Pipeline::Route() {
     Prepare({r}, {}, {.norm = spec().router.input_norm, .inverse_rms = scratch_.inverse_rms});
     LaunchRouter(pass_, r, scratch_.inverse_rms, chain_);
   }
-  LaunchPlan(pass_, chain_);
+  if (pass_.regime != Regime::kFew) LaunchPlan(pass_, chain_);
 }
 
 ProductWork Pipeline::WorkFor(Product product, const Operand& input, const Matrix& output) const {
   ProductWork work = {.matrices = layer_.matrices[product],
                       .shape = layer_.shapes[product],
-                      .input = input.For(FormatOf(product)),
+                      .input = FormFor(product, input),
                       .output = output,
                       .routed = IsRouted(product),
                       .activated = IsActivated(product)};
-  if (product == Product::kUp) {
-    work.token_of_row = pass_.plan.token_of_row;
-    work.weight_of_row = pass_.plan.weight_of_row;
-  }
   if (IsRouted(product) || IsShared(product)) {
     work.progress = work.routed ? pass_.plan.routed_progress : pass_.plan.shared_progress;
     const Product up = work.routed ? Product::kUp : Product::kSharedUp;
@@ -135,18 +136,16 @@ void Pipeline::Multiply(std::initializer_list<ProductWork> products) {
   const bool routed = std::ranges::any_of(products, &ProductWork::routed);
   ProductList list = {
       .count = static_cast<int>(products.size()),
-      .wide = routed ? wide_ : WantsWideTiles(format, pass_.tokens, 1),
-      .tokens = pass_.tokens,
-      .activation = spec().activation,
-      .tiles = pass_.plan.tiles,
-      .num_tiles = pass_.plan.num_tiles,
+      .routed = routed,
+      .regime =
+          routed || pass_.regime == Regime::kFew ? pass_.regime : RegimeOf(format, pass_.tokens, 1),
       .next_ticket =
           &pass_.plan.next_tickets[std::ptrdiff_t{kCounterStride} * product_launches_++]};
   std::ranges::copy(products, list.products.begin());
   const auto plain = spec().compute_type == DType::kF16 ? LaunchF16Products : LaunchBf16Products;
   (IsFp8(format)              ? LaunchFp8Products
    : format == Format::kMxfp4 ? LaunchMxfp4Products
-                              : plain)(list, chain_);
+                              : plain)(pass_, list, chain_);
 }
 
 void Pipeline::Project(Product product, const Operand& input, const Matrix& output) {
@@ -156,12 +155,12 @@ void Pipeline::Project(Product product, const Operand& input, const Matrix& outp
 void Pipeline::RunExperts() {
   const Format format = FormatOf(Product::kUp);
   const Format shared_format = FormatOf(Product::kSharedUp);
-  const ProductWork up = WorkFor(Product::kUp, routed_input(), scratch_.h.For(format));
+  const ProductWork up = WorkFor(Product::kUp, routed_input(), FormFor(Product::kDown, scratch_.h));
   const ProductWork down = WorkFor(Product::kDown, scratch_.h, scratch_.y);
   if (!runs_[Product::kSharedUp]) return Multiply({up, down});
 
   const ProductWork shared_up =
-      WorkFor(Product::kSharedUp, scratch_.x, scratch_.shared_h.For(shared_format));
+      WorkFor(Product::kSharedUp, scratch_.x, FormFor(Product::kSharedDown, scratch_.shared_h));
   const ProductWork shared_down =
       WorkFor(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
   if (format == shared_format || (IsFp8(format) && IsFp8(shared_format))) {

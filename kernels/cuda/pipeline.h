@@ -27,6 +27,12 @@ class Pipeline {
   const LayerSpec& spec() const { return pass_.spec; }
   const BatchKind& kind() const { return pass_.kind; }
   Format FormatOf(Product product) const { return layer_.shapes[product].format; }
+  bool TakesFp8(Product product) const {
+    return StoresFp8(FormatOf(product), TileOf(FormatOf(product), pass_.regime));
+  }
+  const Matrix& FormFor(Product product, const Operand& rows) const {
+    return TakesFp8(product) ? rows.quantized : rows.plain;
+  }
   Operand& routed_input() { return spec().latent_size > 0 ? scratch_.v : scratch_.x; }
 
   // Adds quantisation to `work` if any of `takers` needs it, and launches it unless it is empty.
@@ -44,7 +50,6 @@ class Pipeline {
   Chain chain_;
   Pass pass_;
   PerProduct<bool> runs_ = {};
-  bool wide_;
   int product_launches_ = 0;
 };
 

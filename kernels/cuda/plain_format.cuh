@@ -1,7 +1,7 @@
 // Weights that already hold the compute type, and feed the product from shared memory.
 #pragma once
 
-#include "kernels/cuda/stage_ring.cuh"
+#include "kernels/cuda/multiplier.cuh"
 
 namespace expertd::gpu {
 
@@ -9,6 +9,8 @@ template <typename ComputeType>
 struct PlainFormat {
   static constexpr Format kFormat = Format::kPlain;
   using Element = ComputeType;
+  template <Tile kTile>
+  using Multiplier = BlockMultiplier<PlainFormat, kTile>;
 
   // Sums `steps` stages' products of consecutive blocks of weights with kWidth tokens.
   template <int kWidth, int kBlocks, typename Reader>
@@ -18,19 +20,7 @@ struct PlainFormat {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const auto& stage = ring.Take();
-      const std::uint64_t a = SwizzledOperand(stage.weights[first_block]);
-      const std::uint64_t b = SwizzledOperand(stage.tokens);
-      BeginProducts();
-#pragma unroll
-      for (int k = 0; k < kProductsPerStep; ++k) {
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          WarpgroupProduct<Element, kWidth>(sums[block],
-                                            a + block * (BlockBytes(kFormat) / 16) + 2 * k,
-                                            b + 2 * k, step > 0 || k > 0);
-        }
-      }
-      CommitProducts();
+      StartProducts<Element, kWidth>(sums, stage.weights[first_block], stage.tokens, step > 0);
       AwaitProducts<1>();
       if (step > 0) ring.FreePrevious();
     }

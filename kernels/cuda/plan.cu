@@ -44,12 +44,8 @@ __device__ void PlaceSlot(const Pass& pass, const Slot& slot, Route route, int r
   if (blockIdx.x == 0) {
     for (int tile = record.first_tile; tile < record.first_tile + tiles; ++tile) {
       plan.tiles[tile] = record;
-      plan.routed_progress[tile] = 0;
     }
     if (threadIdx.x == kThreads - 1) *plan.num_tiles = record.first_tile + tiles;
-    for (int tile = threadIdx.x; tile * kFewestTileTokens < pass.tokens; tile += kThreads) {
-      plan.shared_progress[tile] = 0;
-    }
   }
   __syncthreads();
 
@@ -77,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1) SelectKernel(const __grid_constan
   AwaitPreviousKernel();
 
   const Route route =
-      slot.token < pass.tokens ? FindRoute<kPerLane>(pass, slot.token, true) : Route{};
+      slot.token < pass.tokens ? FindRoute<kPerLane>(pass, pass.logits, slot.token, true) : Route{};
   if (slot.exists) plan.weights[slot.index] = route.weight;
   const int rank = route.expert == kNoExpert ? 0 : atomicAdd(&counts[route.expert], 1);
   __syncthreads();
@@ -108,11 +104,8 @@ __global__ void __launch_bounds__(kThreads) PlaceKernel(const __grid_constant__ 
 }  // namespace
 
 void LaunchPlan(const Pass& pass, Chain& chain) {
-  const int per_lane = CeilDiv(pass.spec.num_experts, kWarpSize);
-  const auto select = per_lane <= 4    ? SelectKernel<4>
-                      : per_lane <= 8  ? SelectKernel<8>
-                      : per_lane <= 16 ? SelectKernel<16>
-                                       : SelectKernel<kMaxExperts / kWarpSize>;
+  const auto select =
+      WithExpertsPerLane(pass.spec, [](auto per_lane) { return SelectKernel<per_lane()>; });
   const LaunchShape shape = {dim3(CeilDiv(pass.tokens, kTokensPerBlock)), kThreads};
   Launch(select, shape, chain, pass);
   if (shape.grid.x > 1) Launch(PlaceKernel, shape, chain, pass);

@@ -1,6 +1,5 @@
 // The matrix products of a layer, such as gate and up and then down, in one persistent kernel.
 //
-// Weights are the product's 64-row operand and tokens its narrow one, so a batch pads to 8 tokens.
 // Every sum walks its steps in order on one accumulator, whatever the tile or its width: that is
 // what gives a token the same bits in any batch.
 //
@@ -11,61 +10,99 @@
 //   the announcer   tells other blocks that an up item is stored, sparing multipliers the fence.
 // Weights never wait for activations, so a down item's weights arrive while its inputs are made.
 //
-// A weight format supplies `kFormat`, the compute type `Element` and the main loop `Accumulate`:
-// see plain_format.cuh.
+// A weight format supplies `kFormat` and a `Multiplier`: see multiplier.cuh and plain_format.cuh.
 #pragma once
 
-#include "kernels/cuda/epilogue.cuh"
+#include "kernels/cuda/block_plan.cuh"
+#include "kernels/cuda/gatherers.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/stage_ring.cuh"
 #include "kernels/cuda/work_items.cuh"
 
 namespace expertd::gpu {
 
-template <typename Weights, Tile kTile>
+template <typename Weights, Regime kRegime>
 struct ProductBlock {
+  static constexpr Tile kTile = TileOf(Weights::kFormat, kRegime);
+  static constexpr bool kFew = kRegime == Regime::kFew;
   static constexpr bool kFp8 = IsFp8(Weights::kFormat);
   static constexpr int kPairBytes = 2 * BlockBytes(Weights::kFormat);
   static constexpr int kMultiplierWarps = 4 * kTile.groups;
   static constexpr int kThreads = (1 + kTile.groups) * kWarpgroupSize;
-  static constexpr int kGatherers = 2 * kWarpSize;
-  static constexpr int kItems = 4;
-  using Ring = StageRing<Weights::kFormat, kTile>;
-  using Finisher = Epilogue<typename Weights::Element, kTile>;
-  static_assert(Finisher::kBlocks == 1 || Finisher::kBlocks == 2,
-                "a group has a pair, or half of one");
-  static_assert(kTile.tokens >= kFewestTileTokens);
+  using Gatherer =
+      std::conditional_t<kFp8 && !StoresFp8(Weights::kFormat, kTile), QuantizingGatherer<kTile>,
+                         CopyingGatherer<Weights::kFormat, kTile>>;
+  using OwnPlan = std::conditional_t<kFew, BlockPlan, char>;
+  // It leaves room on the SM for finalize to start.
+  using Ring = StageRing<Weights::kFormat, kTile,
+                         222 * 1024 - sizeof(OwnPlan) - sizeof(typename Gatherer::Shared)>;
+  // More than the stages, so that a cluster's first block cannot lap the second's tickets.
+  static constexpr int kItems = kTile.cluster > 1 ? Ring::kStages + 1 : 4;
+  using Multiplier = Weights::template Multiplier<kTile>;
+  static_assert(kTile.tokens >= kFewTokens);
+  static_assert(kTile.cluster == 1 || kTile.cluster == kTile.pairs, "each block fetches a pair");
 
   Ring ring;
   Item items[kItems];
+  int tickets[kItems];
+  Barrier ticket_sent[kItems];
   Barrier item_posted[kItems];
   Barrier item_stored[kItems];
   Barrier item_free[kItems];
-  std::conditional_t<kFp8, WarpMaxima<kTile>, char> maxima[2];
+  Multiplier::Shared multipliers_shared;
+  Gatherer::Shared gatherers_shared;
+  OwnPlan own_plan;
+  Barrier planned;
+
+  EXPERTD_INLINE PlanView PlanOf(const Pass& pass) const {
+    const auto view = [](const auto& plan, const int* num_tiles) {
+      return PlanView{plan.tiles, num_tiles, plan.token_of_row, plan.weight_of_row};
+    };
+    if constexpr (kFew) {
+      return view(own_plan, &own_plan.num_tiles);
+    } else {
+      return view(pass.plan, pass.plan.num_tiles);
+    }
+  }
 
   // By one warp.
   EXPERTD_INLINE void InitBarriers() {
     static_assert(Ring::kStages <= kWarpSize);
     const int i = threadIdx.x;
     if (i < Ring::kStages) {
-      ring.full[i].Init(1 + kGatherers);
-      ring.free[i].Init(kMultiplierWarps);
+      ring.full[i].Init(1 + Gatherer::kArrivals);
+      ring.free[i].Init(kMultiplierWarps * kTile.cluster);
     }
     if (i < kItems) {
       item_posted[i].Init(1);
       item_stored[i].Init(kMultiplierWarps);
       item_free[i].Init(1);
+      ticket_sent[i].Init(1);
     }
+    if (i == 0) planned.Init(kMultiplierWarps);
     FenceAsyncProxy();
   }
 
+  // Also waits for the slot. A cluster's first block draws for both.
+  EXPERTD_INLINE int DrawTicket(const ProductList& list, Cursor slot) {
+    const bool draws = kTile.cluster == 1 || ClusterRank() == 0;
+    const int ticket = draws ? atomicAdd(list.next_ticket, 1) : 0;
+    item_free[slot.index].Wait(slot.parity ^ 1);
+    if (kTile.cluster == 1) return ticket;
+    Barrier& sent = ticket_sent[slot.index];
+    if (draws) return sent.Send(1, &tickets[slot.index], ticket), ticket;
+    sent.ArriveExpecting(sizeof ticket);
+    sent.Wait(slot.parity);
+    return tickets[slot.index];
+  }
+
   // One thread.
-  EXPERTD_INLINE void Schedule(const ProductList& list) {
-    ItemFinder<kTile> finder(list);
-    Cursor<Ring::kStages> stage;
-    for (Cursor<kItems> slot;; slot.Advance()) {
-      const Item item = finder.Find(atomicAdd(list.next_ticket, 1));
-      item_free[slot.index].Wait(slot.parity ^ 1);
+  EXPERTD_INLINE void Schedule(const Pass& pass, const ProductList& list) {
+    ItemFinder<kTile> finder(list, pass.tokens, PlanOf(pass));
+    const auto await_plan = [&] { kFew ? planned.Wait(0) : AwaitPreviousKernel(); };
+    Cursor stage;
+    for (Cursor slot;; slot.Advance(kItems)) {
+      const Item item = finder.Find(DrawTicket(list, slot), await_plan);
       items[slot.index] = item;
       item_posted[slot.index].Arrive();
       if (item.matrix == nullptr) return;
@@ -74,19 +111,20 @@ struct ProductBlock {
       const int steps = shape.steps;
       const auto* scales = reinterpret_cast<const StepScales*>(item.matrix + shape.scales_offset);
       const std::uint64_t policy = CachePolicy(item.sole_reader);
-      for (int step = 0; step < steps; ++step, stage.Advance()) {
+      for (int step = 0; step < steps; ++step, stage.Advance(Ring::kStages)) {
         Barrier& full = ring.full[stage.index];
         ring.free[stage.index].Wait(stage.parity ^ 1);
         full.ArriveExpecting(item.pairs * (kPairBytes + (kFp8 ? sizeof(StepScales) : 0)));
 #pragma unroll
         for (int p = 0; p < kTile.pairs; ++p) {
           if (p == item.pairs) break;
+          if (kTile.cluster > 1 && p != ClusterRank()) continue;
           const std::int64_t index = (item.first_pair + p) * steps + step;
-          CopyBulk(ring.stages[stage.index].weights[2 * p], item.matrix + index * kPairBytes,
-                   kPairBytes, full, policy);
+          CopyBulk<kTile.cluster>(ring.stages[stage.index].weights[2 * p],
+                                  item.matrix + index * kPairBytes, kPairBytes, full, policy);
           if constexpr (kFp8) {
-            CopyBulk(&ring.scales[stage.index].weights[p], scales + index, sizeof(StepScales), full,
-                     CachePolicy(false));
+            CopyBulk<kTile.cluster>(&ring.scales[stage.index].weights[p], scales + index,
+                                    sizeof(StepScales), full, CachePolicy(false));
           }
         }
       }
@@ -94,172 +132,110 @@ struct ProductBlock {
   }
 
   // Calls `visit` with each item that the scheduler posts, its product, and its place in the ring.
-  template <typename Visitor>
+  template <bool kWholeWarp = true, typename Visitor>
   EXPERTD_INLINE void ForEachItem(const ProductList& list, const Visitor& visit) {
     AwaitPreviousKernel();
-    ReleaseNextKernel();  // Only now, so that the next kernel may read the plan at once.
-    for (Cursor<kItems> slot;; slot.Advance()) {
+    for (Cursor slot;; slot.Advance(kItems)) {
       item_posted[slot.index].Wait(slot.parity);
       const Item& item = items[slot.index];
-      if (item.matrix == nullptr) return;
-      visit(item, list.products[item.product], slot);
+      const int product = item.matrix == nullptr ? -1 : item.product;
+      const int uniform_product = kWholeWarp ? Uniform(product) : product;
+      if (uniform_product < 0) return;
+      visit(item, list.products[uniform_product], slot);
     }
   }
 
   // One thread.
   EXPERTD_INLINE void Announce(const ProductList& list) {
-    ForEachItem(list, [&](const Item& item, const ProductWork& work, Cursor<kItems> slot) {
-      item_stored[slot.index].Wait(slot.parity);
+    ForEachItem<false>(list, [&](const Item& item, const ProductWork& work, Cursor slot) {
+      Barrier& stored = item_stored[slot.index];
+      kFew ? stored.Wait(slot.parity) : stored.WaitAsleep(slot.parity);
       if (work.activated) IncrementRelease(&work.progress[item.tile]);
       item_free[slot.index].Arrive();
     });
   }
 
-  // Those items have lower tickets, so running blocks hold them. The bound turns a bug into an
-  // error.
-  EXPERTD_INLINE static void AwaitUpItems(const ProductWork& work, int tile) {
-    constexpr int kMostPolls = 1 << 26;
-    const int needed = CeilDiv(work.awaited_pairs, kTile.pairs);
-    for (int polls = 0; LoadAcquire(&work.progress[tile]) < needed; ++polls) {
-      if (polls == kMostPolls) __trap();
-    }
-  }
-
-  // Eight threads to a row. Rows past the item's end keep stale bytes, whose sums are never stored.
-  EXPERTD_INLINE void Gather(const ProductList& list) {
-    constexpr int kRowsAtOnce = kGatherers / 8;
-    constexpr int kTurns = kTile.tokens / kRowsAtOnce;
-    constexpr int kScaleTurns = CeilDiv(kTile.tokens, kGatherers);
-    static_assert(kRowsAtOnce % 8 == 0, "a thread's rows share one swizzle");
-    const int thread = threadIdx.x % kGatherers;
-    const int own_row = thread / 8;
-    const int chunk = thread % 8;
-    Cursor<Ring::kStages> stage;
-    ForEachItem(list, [&](const Item& item, const ProductWork& work, Cursor<kItems>) {
-      const int rows = item.rows;
-      const auto source_of = [&](int row) {
-        row = item.first_row + min(row, rows - 1);
-        return work.token_of_row == nullptr ? row : work.token_of_row[row];
-      };
-      const int steps = work.shape.steps;
-      std::uint32_t sources[kTurns];
-      std::uint32_t first_scales[kScaleTurns];
-#pragma unroll
-      for (int i = 0; i < kTurns; ++i) sources[i] = source_of(own_row + i * kRowsAtOnce);
-#pragma unroll
-      for (int i = 0; kFp8 && i < kScaleTurns; ++i) {
-        first_scales[i] = source_of(thread + i * kGatherers) * steps;
-      }
-      if (work.awaited_pairs > 0) AwaitUpItems(work, item.tile);
-
-      const std::uint32_t row_bytes = work.input.row_bytes();
-      const std::byte* column = work.input.data + chunk * 16;
-      const float* scales = work.input.scales;
-      for (int step = 0; step < steps; ++step, stage.Advance(), column += kStepBytes) {
-        ring.free[stage.index].Wait(stage.parity ^ 1);
-        const std::uint32_t target =
-            SharedAddress(ring.stages[stage.index].tokens) + SwizzledOffset(own_row, chunk);
-#pragma unroll
-        for (int i = 0; i < kTurns; ++i) {
-          if (own_row + i * kRowsAtOnce >= rows) break;
-          CopyAsync16(target + i * kRowsAtOnce * kStepBytes,
-                      column + std::uint64_t{sources[i]} * row_bytes);
-        }
-#pragma unroll
-        for (int i = 0; kFp8 && i < kScaleTurns; ++i) {
-          const int row = thread + i * kGatherers;
-          if (row < rows)
-            CopyAsync4(&ring.scales[stage.index].tokens[row], scales + first_scales[i] + step);
-        }
-        ring.full[stage.index].ArriveAfterCopies();
-      }
+  EXPERTD_INLINE void Gather(const Pass& pass, const ProductList& list) {
+    Gatherer gatherer(pass, gatherers_shared);
+    ForEachItem(list, [&](const Item& item, const ProductWork& work, Cursor) {
+      gatherer.Run(ring, work, item, ItemRows(work, item, PlanOf(pass).token_of_row));
     });
-    AwaitAsyncCopies();
+    CommitAsyncCopies();
+    AwaitAsyncCopies<0>();
   }
 
-  // The main loop, at the narrowest width from kLeast to kMost that holds `rows`.
-  template <int kLeast, int kMost>
-  EXPERTD_INLINE static void Accumulate(typename Ring::Reader& reader, int rows, int steps,
-                                        int first_block, typename Finisher::Sums& sums) {
-    if constexpr (kLeast < kMost) {
-      constexpr int kMiddle = (kLeast + kMost) / 16 * 8;
-      if (rows <= kMiddle)
-        return Accumulate<kLeast, kMiddle>(reader, rows, steps, first_block, sums);
-      return Accumulate<kMiddle + 8, kMost>(reader, rows, steps, first_block, sums);
-    } else {
-      Weights::template Accumulate<kMost>(reader, steps, first_block, sums);
-      Clear<kMost>(sums);  // So that the main loop may use their registers.
+  EXPERTD_INLINE void MakePlan(const Pass& pass) {
+    constexpr int kMultipliers = kMultiplierWarps * kWarpSize;
+    own_plan.template Make<kMultipliers>(pass, threadIdx.x - kWarpgroupSize);
+    planned.ArriveAsWarp();
+    if (blockIdx.x == 0) __threadfence(), SyncSome<kMultipliers>();
+  }
+
+  EXPERTD_INLINE void Multiply(const Pass& pass, const ProductList& list) {
+    if constexpr (kFew) {
+      if (list.routed) MakePlan(pass);
     }
-  }
-
-  EXPERTD_INLINE void Multiply(const ProductList& list) {
-    // The shuffle tells the compiler that this is the same across the warp.
-    const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupSize - 1, 0);
-    const int first_block = group * Finisher::kBlocks;
+    AwaitPreviousKernel();
+    ReleaseNextKernel();  // Only now, so that the next kernel may read the plan at once.
     typename Ring::Reader reader(ring);
-    int turn = 0;
-    ForEachItem(list, [&](const Item& item, const ProductWork& work,
-                          Cursor<kItems> slot) EXPERTD_INLINE_LAMBDA {
-      Finisher::Prefetch(work, item);
-      typename Finisher::Sums sums;
-      Accumulate<8, kTile.tokens>(reader, item.rows, work.shape.steps, first_block, sums);
-#pragma unroll
-      for (Accumulator& block : sums) PinAccumulator(block);
-
-      Finisher epilogue(work, item, first_block, sums);
-      if (epilogue.has_outputs()) epilogue.Finish(list.activation);
-      if (kFp8 && work.activated) {
-        if constexpr (kFp8) epilogue.QuantizeAndStore(maxima[turn ^= 1]);
-      } else if (epilogue.has_outputs()) {
-        epilogue.Store();
-      }
-      item_stored[slot.index].ArriveAsWarp();
-    });
+    Multiplier multiplier(multipliers_shared);
+    ForEachItem(list,
+                [&](const Item& item, const ProductWork& work, Cursor slot) EXPERTD_INLINE_LAMBDA {
+                  const bool weighted = work.routed && work.activated && pass.spec.weight_on_input;
+                  multiplier.Run(reader, work, item, pass.spec.activation,
+                                 weighted ? PlanOf(pass).weight_of_row : nullptr);
+                  item_stored[slot.index].ArriveAsWarp();
+                });
   }
 };
 
-template <typename Weights, bool kWide>
-using BlockFor = ProductBlock<Weights, TileOf(Weights::kFormat, kWide)>;
-
-template <typename Weights, bool kWide>
-__global__ void __launch_bounds__(BlockFor<Weights, kWide>::kThreads, 1)
-    ProductKernel(const __grid_constant__ ProductList list) {
-  using Block = BlockFor<Weights, kWide>;
+template <typename Weights, Regime kRegime>
+__global__ void __launch_bounds__(ProductBlock<Weights, kRegime>::kThreads, 1)
+    ProductKernel(const __grid_constant__ Pass pass, const __grid_constant__ ProductList list) {
+  using Block = ProductBlock<Weights, kRegime>;
+  constexpr bool kWide = kRegime >= Regime::kWide;
   extern __shared__ __align__(1024) std::byte shared_memory[];
-  Block& block = *reinterpret_cast<Block*>(shared_memory);
-  if (threadIdx.x < kWarpSize) block.InitBarriers();
-  __syncthreads();
+  // Hiding the address keeps the compiler from working it out again in every step.
+  Block& block =
+      *static_cast<Block*>(__cvta_shared_to_generic(Uniform(SharedAddress(shared_memory))));
+  const int warp = Uniform(threadIdx.x / kWarpSize);
+  if (warp == 0) block.InitBarriers();
+  Block::kTile.cluster > 1 ? SyncCluster() : __syncthreads();
 
   // Wide tiles' multipliers borrow registers. FP8's gatherers have fewer rows, and can lend more.
-  if (threadIdx.x >= kWarpgroupSize) {
+  if (warp >= 4) {
     if constexpr (kWide) GrowRegisters<Block::kFp8 ? 224 : 216>();
-    block.Multiply(list);
+    block.Multiply(pass, list);
+    if (Block::kTile.cluster > 1)
+      SyncCluster();  // The other block may still be freeing stages here.
   } else {
     if constexpr (kWide) ShrinkRegisters<Block::kFp8 ? 56 : 72>();
-    if (threadIdx.x == 0) {
-      block.Schedule(list);
+    if (warp >= 4 - kGatherers / kWarpSize) {
+      block.Gather(pass, list);
+    } else if (threadIdx.x == 0) {
+      block.Schedule(pass, list);
     } else if (threadIdx.x == kWarpSize) {
       block.Announce(list);
-    } else if (threadIdx.x >= kWarpgroupSize - Block::kGatherers) {
-      block.Gather(list);
     }
   }
 }
 
-template <typename Weights, bool kWide>
-void LaunchTile(const ProductList& list, Chain& chain) {
-  using Block = BlockFor<Weights, kWide>;
-  static_assert(sizeof(Block) <= 227 * 1024);
-  static const cudaError_t configured = cudaFuncSetAttribute(
-      ProductKernel<Weights, kWide>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Block));
-  if (configured != cudaSuccess) chain.error = configured;
-  const LaunchShape shape = {dim3(chain.sm_count), Block::kThreads, sizeof(Block)};
-  Launch(ProductKernel<Weights, kWide>, shape, chain, list);
+template <typename Weights, Regime kRegime>
+void LaunchTile(const Pass& pass, const ProductList& list, Chain& chain) {
+  using Block = ProductBlock<Weights, kRegime>;
+  constexpr int kCluster = Block::kTile.cluster;
+  AllowSharedMemory<ProductKernel<Weights, kRegime>, sizeof(Block)>(chain);
+  const LaunchShape shape = {dim3(chain.sm_count / kCluster * kCluster), Block::kThreads,
+                             sizeof(Block), kCluster};
+  Launch(ProductKernel<Weights, kRegime>, shape, chain, pass, list);
 }
 
 template <typename Weights>
-void LaunchProducts(const ProductList& list, Chain& chain) {
-  (list.wide ? LaunchTile<Weights, true> : LaunchTile<Weights, false>)(list, chain);
+void LaunchProducts(const Pass& pass, const ProductList& list, Chain& chain) {
+  constexpr std::array kLaunchers = {
+      LaunchTile<Weights, Regime::kFew>, LaunchTile<Weights, Regime::kNarrow>,
+      LaunchTile<Weights, Regime::kWide>, LaunchTile<Weights, Regime::kTwin>};
+  kLaunchers.at(static_cast<int>(list.regime))(pass, list, chain);
 }
 
 }  // namespace expertd::gpu

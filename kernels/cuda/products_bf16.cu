@@ -3,8 +3,8 @@
 
 namespace expertd::gpu {
 
-void LaunchBf16Products(const ProductList& list, Chain& chain) {
-  LaunchProducts<PlainFormat<__nv_bfloat16>>(list, chain);
+void LaunchBf16Products(const Pass& pass, const ProductList& list, Chain& chain) {
+  LaunchProducts<PlainFormat<__nv_bfloat16>>(pass, list, chain);
 }
 
 }  // namespace expertd::gpu

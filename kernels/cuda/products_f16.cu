@@ -3,8 +3,8 @@
 
 namespace expertd::gpu {
 
-void LaunchF16Products(const ProductList& list, Chain& chain) {
-  LaunchProducts<PlainFormat<__half>>(list, chain);
+void LaunchF16Products(const Pass& pass, const ProductList& list, Chain& chain) {
+  LaunchProducts<PlainFormat<__half>>(pass, list, chain);
 }
 
 }  // namespace expertd::gpu

@@ -28,6 +28,27 @@ __device__ inline void PrefetchToL2(const void* base, int offset_bytes) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(base) + offset_bytes));
 }
 
+__device__ inline void PrefetchToL1(const void* base, int offset_bytes) {
+  if (base == nullptr) return;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(base) + offset_bytes));
+}
+
+// Both must be multiples of 16.
+__device__ inline void PrefetchBulkToL2(const void* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
+// Tells the compiler that the whole warp has this value, so that it can use uniform registers.
+__device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// For what a running block is sure to bring about. The bound turns a bug into an error.
+template <typename Condition>
+__device__ void SpinUntil(const Condition& holds) {
+  for (int polls = 0; !holds(); ++polls) {
+    if (polls == 1 << 26) __trap();
+  }
+}
+
 // __syncthreads for a part of the block.
 template <int kThreads>
 __device__ void SyncSome() {
@@ -43,6 +64,20 @@ __device__ inline float WarpSum(float value) {
   return value;
 }
 
+__device__ inline int ClusterRank() { return static_cast<int>(__clusterRelativeBlockRank()); }
+
+// Where a shared address of this block lies in block `rank` of the cluster.
+__device__ inline std::uint32_t AddressIn(int rank, std::uint32_t shared) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(shared) : "r"(rank));
+  return shared;
+}
+
+// By every thread of the cluster that has not exited.
+__device__ inline void SyncCluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // An mbarrier in shared memory.
 class Barrier {
  public:
@@ -55,10 +90,26 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for the whole warp, once every lane has got here.
+  // One arrival for the whole warp, once every lane has got here, in each of kCluster blocks.
+  template <int kCluster = 1>
   __device__ void ArriveAsWarp() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) Arrive();
+    const int lane = threadIdx.x % kWarpSize;
+    if (lane >= kCluster) return;
+    if constexpr (kCluster == 1) {
+      Arrive();
+    } else {
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(AddressIn(lane, address()))
+                   : "memory");
+    }
+  }
+
+  // Stores `value` in block `rank` of the cluster, where this barrier then counts its 4 bytes.
+  __device__ void Send(int rank, int* place, int value) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     AddressIn(rank, SharedAddress(place))),
+                 "r"(value), "r"(AddressIn(rank, address()))
+                 : "memory");
   }
 
   // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
@@ -80,6 +131,16 @@ class Barrier {
         "{\n.reg .pred done;\nretry:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra retry;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  // Wait, for a thread that would otherwise spin for long and take turns from the others.
+  __device__ void WaitAsleep(int parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nretry:\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done nanosleep.u32 256;\n@!done bra retry;\n}" ::"r"(address()),
         "r"(parity)
         : "memory");
   }
@@ -106,25 +167,66 @@ __device__ inline std::uint64_t CachePolicy(bool read_once) {
   return policy;
 }
 
-__device__ inline void CopyBulk(void* shared, const void* global, int bytes, Barrier& landed,
-                                std::uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(shared)),
-      "l"(global), "r"(bytes), "r"(landed.address()), "l"(policy)
-      : "memory");
+// To the same place in each of kCluster blocks.
+template <int kCluster>
+__device__ void CopyBulk(void* shared, const void* global, int bytes, Barrier& landed,
+                         std::uint64_t policy) {
+#define EXPERTD_COPY(MULTICAST, MASK)                                                            \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST     \
+               ".L2::cache_hint [%0], [%1], %2, [%3], " MASK "%4;" ::"r"(SharedAddress(shared)), \
+               "l"(global), "r"(bytes), "r"(landed.address()), "l"(policy),                      \
+               "h"(static_cast<std::uint16_t>((1 << kCluster) - 1))                              \
+               : "memory")
+  if constexpr (kCluster == 1) {
+    EXPERTD_COPY("", "");
+  } else {
+    EXPERTD_COPY(".multicast::cluster", "%5, ");
+  }
+#undef EXPERTD_COPY
 }
 
-__device__ inline void CopyAsync16(std::uint32_t shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+// A predicate and no branch, which would cost several instructions for each copy.
+template <int kBytes>
+__device__ void CopyAsyncIf(bool wanted, std::uint32_t shared, const void* global) {
+#define EXPERTD_COPY(CACHE)                                                  \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async." CACHE \
+               ".shared.global [%0], [%1], %2;\n}" ::"r"(shared),            \
+               "l"(global), "n"(kBytes), "r"(static_cast<int>(wanted))       \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    EXPERTD_COPY("cg");
+  } else {
+    EXPERTD_COPY("ca");
+  }
+#undef EXPERTD_COPY
 }
 
-__device__ inline void CopyAsync4(void* shared, const void* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(shared)), "l"(global)
-               : "memory");
+template <typename Value>
+__device__ void StoreIf(bool wanted, void* global, const Value& value) {
+#define EXPERTD_STORE(FORM, ...)                                             \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global." FORM \
+               ";\n}" ::"r"(static_cast<int>(wanted)),                       \
+               "l"(global), __VA_ARGS__                                      \
+               : "memory")
+  if constexpr (sizeof(Value) == 2) {
+    EXPERTD_STORE("b16 [%1], %2", "h"(reinterpret_cast<const std::uint16_t&>(value)));
+  } else if constexpr (sizeof(Value) == 4) {
+    EXPERTD_STORE("b32 [%1], %2", "r"(reinterpret_cast<const std::uint32_t&>(value)));
+  } else {
+    const uint2 words = reinterpret_cast<const uint2&>(value);
+    static_assert(sizeof(Value) == sizeof words);
+    EXPERTD_STORE("v2.b32 [%1], {%2, %3}", "r"(words.x), "r"(words.y));
+  }
+#undef EXPERTD_STORE
 }
 
-__device__ inline void AwaitAsyncCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void CommitAsyncCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when at most kPending of this thread's committed groups of copies are unfinished.
+template <int kPending>
+__device__ void AwaitAsyncCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 __device__ inline void IncrementRelease(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
@@ -136,6 +238,15 @@ __device__ inline int LoadAcquire(const int* counter) {
   return value;
 }
 
+__device__ inline uint4 LoadVolatile(const uint4* words) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(words)
+               : "memory");
+  return v;
+}
+
 // Every thread of a warpgroup must call these together.
 template <int kRegisters>
 __device__ void ShrinkRegisters() {
@@ -145,6 +256,16 @@ __device__ void ShrinkRegisters() {
 template <int kRegisters>
 __device__ void GrowRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Four 8 by 16-byte matrices, in WarpProduct's order. Lane 8 * m + r gives row r of matrix m.
+__device__ inline uint4 LoadMatrices(const void* row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return v;
 }
 
 // d [16, 8] += a [16, 16] times the transpose of b [8, 16], across one warp.

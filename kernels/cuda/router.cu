@@ -1,123 +1,247 @@
 // The router's logits.
 //
-// Warp w of a block sums steps w, w + 8, ... of the reduction, and the eight partial sums are then
-// added in order. That split is the same for every tile, so a logit's bits do not depend on T.
+// The reduction is split in eight: part p sums steps p, p + 8, ..., and the parts are then added in
+// order. Both kernels do just that, sixteen terms to an instruction, so a logit's bits do not
+// depend on T.
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/stages.h"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace expertd::gpu {
 namespace {
 
-constexpr int kStep = 64;  // Terms of the reduction.
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kParts = 8;
 
-// A lane's quarter of one step of one row. Operands are read straight from global memory: both take
-// the step's terms in the same shuffled order, which a dot product does not mind.
-struct Fragment {
-  __device__ void Load(const void* matrix, int row, int stride, int step) {
-    const uint4* first = static_cast<const uint4*>(matrix) + std::int64_t{row} * (stride / 8) +
-                         step * (kStep / 8) + threadIdx.x % 4;
-    const uint4 a = first[0];
-    const uint4 b = first[4];
-    pairs[0] = {a.x, a.y};
-    pairs[1] = {a.z, a.w};
-    pairs[2] = {b.x, b.y};
-    pairs[3] = {b.z, b.w};
-  }
-
-  uint2 pairs[4];
+struct Operands {
+  const std::byte* input;
+  const float* inverse_rms;
 };
 
-// A block takes 16 * kTokenTiles tokens and 8 * kExpertTiles experts.
-template <typename Element, int kTokenTiles, int kExpertTiles>
-__global__ void __launch_bounds__(kThreads)
-    RouterKernel(const __grid_constant__ Pass pass, const std::byte* input,
-                 const float* inverse_rms) {
-  constexpr int kExperts = 8 * kExpertTiles;
-  static_assert(RouterShape::kRowMultiple % kExperts == 0);
-  constexpr int kStepsInFlight = kExpertTiles == 1 ? 4 : 1;
-  // Padded against bank conflicts.
-  __shared__ __align__(8) float partial[kWarps][16][kExperts + 8];
+__device__ void StoreLogit(const Pass& pass, const Operands& operands, int token, int expert,
+                           float sum) {
+  if (token >= pass.tokens || expert >= pass.router_shape.rows) return;
+  const bool biased = pass.router_bias != nullptr && expert < pass.spec.num_experts;
+  const float factor =
+      pass.spec.router.logit_scale * (operands.inverse_rms ? operands.inverse_rms[token] : 1);
+  const float logit = fmaf(sum, factor, biased ? pass.router_bias[expert] : 0);
+  pass.logits[token * pass.router_shape.rows + expert] =
+      logit == 0 ? -0.0F : logit;  // See few_logits.
+}
 
+// A lane's quarter of one step of one row, straight from global memory. Both operands shuffle each
+// instruction's terms alike, which its sum does not mind.
+struct Fragment {
+  // `stride` bytes lie between two instructions' terms.
+  __device__ void Load(const std::byte* first, int stride) {
+#pragma unroll
+    for (int k = 0; k < kProductsPerStep; ++k) {
+      fours[k] = reinterpret_cast<const uint2*>(first + k * stride)[threadIdx.x % 4];
+    }
+  }
+
+  uint2 fours[kProductsPerStep];
+};
+
+// For few tokens, with a warp for each part. Experts are the product's 16 rows, and a block has
+// 8 * kRuns tokens.
+template <typename Element, int kRuns>
+__global__ void __launch_bounds__(kParts* kWarpSize, 1)
+    WarpRouterKernel(const __grid_constant__ Pass pass, Operands operands) {
+  constexpr int kExperts = kRuns == 1 ? 8 : 16;  // Half the rows make twice the blocks.
+  constexpr int kInFlight = kRuns == 1 ? 8 : 4;
+  __shared__ float parts[kParts][8 * kRuns][kExperts];
   ReleaseNextKernel();
   const RouterShape& shape = pass.router_shape;
-  const int warp = threadIdx.x / kWarpSize;
+  const int row_bytes = 2 * shape.stride;
+  const int steps = row_bytes / kStepBytes;
+  const int part = Uniform(threadIdx.x / kWarpSize);
   const int group = threadIdx.x % kWarpSize / 4;
-  const int first_token = blockIdx.y * 16 * kTokenTiles;
+  const int first_token = blockIdx.y * 8 * kRuns;
   const int first_expert = blockIdx.x * kExperts;
-  const int own_expert = first_expert + threadIdx.x % kExperts;
-  static_assert(kThreads % kExperts == 0, "a thread finishes logits of one expert");
-  const float bias = pass.router_bias != nullptr && own_expert < pass.spec.num_experts
-                         ? pass.router_bias[own_expert]
-                         : 0;
+  if (threadIdx.x == 0 && blockIdx.y == 0) {
+    PrefetchBulkToL2(pass.router + first_expert * row_bytes, kExperts * row_bytes);
+    PrefetchToL1(pass.router_bias, first_expert * sizeof(float));
+  }
 
-  float sums[kTokenTiles][kExpertTiles][4] = {};
+  float sums[kRuns][4] = {};
   for (int term = 0; term < shape.terms; ++term) {
-    const int first_row = term * shape.rows + first_expert + group;
-#pragma unroll kStepsInFlight
-    for (int step = warp; step < shape.stride / kStep; step += kWarps) {
-      Fragment x[kTokenTiles][2];
+    for (int first = part; first < steps; first += kParts * kInFlight) {
+      Fragment w[kInFlight][kExperts / 8];
+      Fragment x[kInFlight][kRuns];
 #pragma unroll
-      for (int i = 0; i < 2 * kTokenTiles; ++i) {
-        const int token = min(first_token + 8 * i + group, pass.tokens - 1);
-        x[i / 2][i % 2].Load(input, token, shape.stride, step);
+      for (int s = 0; s < kInFlight; ++s) {
+        const int step = first + s * kParts;
+        if (step >= steps) break;
+#pragma unroll
+        for (int i = 0; i < kExperts / 8; ++i) {
+          w[s][i].Load(pass.router + shape.OffsetOf(term, first_expert + 8 * i + group, 0) +
+                           step * 8 * kStepBytes,
+                       256);
+        }
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) {
+          const std::int64_t token = min(first_token + 8 * i + group, pass.tokens - 1);
+          x[s][i].Load(operands.input + token * row_bytes + step * kStepBytes, 32);
+        }
       }
 #pragma unroll
-      for (int n = 0; n < kExpertTiles; ++n) {
-        Fragment w;
-        w.Load(pass.router, first_row + 8 * n, shape.stride, step);
+      for (int s = 0; s < kInFlight; ++s) {
+        if (first + s * kParts >= steps) break;
 #pragma unroll
-        for (int i = 0; i < 4 * kTokenTiles; ++i) {
-          const uint2 top = x[i / 4][0].pairs[i % 4];
-          const uint2 bottom = x[i / 4][1].pairs[i % 4];
-          WarpProduct<Element>(sums[i / 4][n], {top.x, bottom.x, top.y, bottom.y}, w.pairs[i % 4]);
+        for (int i = 0; i < kProductsPerStep * kRuns; ++i) {
+          const uint2 top = w[s][0].fours[i / kRuns];
+          const uint2 bottom = w[s][kExperts / 8 - 1].fours[i / kRuns];
+          WarpProduct<Element>(sums[i % kRuns], {top.x, bottom.x, top.y, bottom.y},
+                               x[s][i % kRuns].fours[i / kRuns]);
         }
       }
     }
   }
+#pragma unroll
+  for (int i = 0; i < kRuns * kExperts / 4; ++i) {
+    const int run = i % kRuns, sum = i / kRuns;
+    parts[part][8 * run + threadIdx.x % 4 * 2 + sum % 2][sum / 2 * 8 + group] = sums[run][sum];
+  }
+  __syncthreads();
+
+  if (operands.inverse_rms != nullptr) AwaitPreviousKernel();
+  for (int i = threadIdx.x; i < 8 * kRuns * kExperts; i += blockDim.x) {
+    float sum = 0;
+#pragma unroll
+    for (const auto& of_part : parts) sum += of_part[i / kExperts][i % kExperts];
+    StoreLogit(pass, operands, first_token + i / kExperts, first_expert + i % kExperts, sum);
+  }
+  AwaitPreviousKernel();
+}
+
+// For many tokens: a block has kSide of them, 64 to a warpgroup, and kSide experts.
+template <int kSide>
+struct TileRouter {
+  static constexpr int kThreads = 2 * kSide;
+  static constexpr int kStages = 6;
+  static constexpr int kAhead = kStages - 2;
+  struct alignas(1024) Stage {
+    std::byte tokens[kSide][kStepBytes];
+    std::byte experts[kSide][kStepBytes];
+  };
+
+  // Where the reduction has got to.
+  struct Position {
+    // Gives whether that ended a part.
+    __device__ bool Advance(int steps, int terms) {
+      if ((step += kParts) < steps) return false;
+      if (++term == terms) term = 0, ++part;
+      step = part;
+      return term == 0;
+    }
+
+    int part = 0;
+    int term = 0;
+    int step = 0;
+  };
+
+  __device__ static void Copy(const Pass& pass, const std::byte* input, Position at, Stage& stage) {
+    const RouterShape& shape = pass.router_shape;
+    const std::int64_t row_bytes = 2 * shape.stride;
+    const int column = at.step * kStepBytes + threadIdx.x % 8 * 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = threadIdx.x / 8 + i * kThreads / 8;
+      const int token = blockIdx.y * kSide + row;
+      const int expert = blockIdx.x * kSide + row;
+      const int offset = SwizzledOffset(row, threadIdx.x % 8);
+      CopyAsyncIf<16>(token < pass.tokens, SharedAddress(stage.tokens) + offset,
+                      input + token * row_bytes + column);
+      CopyAsyncIf<16>(expert < pass.spec.num_experts, SharedAddress(stage.experts) + offset,
+                      pass.router + shape.OffsetOf(at.term, expert, column));
+    }
+  }
+};
+
+template <typename Element, int kSide>
+__global__ void __launch_bounds__(TileRouter<kSide>::kThreads, 1)
+    TileRouterKernel(const __grid_constant__ Pass pass, Operands operands) {
+  using Router = TileRouter<kSide>;
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  auto* stages = reinterpret_cast<Router::Stage*>(shared_memory);
+  ReleaseNextKernel();
+  const int steps = 2 * pass.router_shape.stride / kStepBytes;
+  const int terms = pass.router_shape.terms;
+  const int warp = Uniform(threadIdx.x / kWarpSize);
+  typename Router::Position copied, summed;
+  int turns_copied = 0;
+  const auto copy_next = [&] {
+    if (turns_copied < steps * terms) {
+      Router::Copy(pass, operands.input, copied, stages[turns_copied++ % Router::kStages]);
+      copied.Advance(steps, terms);
+    }
+    CommitAsyncCopies();
+  };
+  for (int i = 0; i < Router::kAhead; ++i) copy_next();
+
+  Accumulator total = {};
+  for (int turn = 0; turn < steps * terms;) {
+    Accumulator part[1];
+    Clear(part);
+    do {
+      AwaitAsyncCopies<Router::kAhead - 1>();
+      FenceAsyncProxy();
+      __syncthreads();
+      const auto& stage = stages[turn++ % Router::kStages];
+      StartProducts<Element, kSide>(part, stage.tokens[warp / 4 * kBlockRows], stage.experts, true);
+      copy_next();
+      AwaitProducts<1>();
+    } while (!summed.Advance(steps, terms));
+    AwaitProducts<0>();
+    PinAccumulator(part[0]);
+#pragma unroll
+    for (int i = 0; i < kSide / 2; ++i)
+      total.at[i / 4][i / 2 % 2][i % 2] += part[0].at[i / 4][i / 2 % 2][i % 2];
+  }
 
   AwaitPreviousKernel();
 #pragma unroll
-  for (int m = 0; m < kTokenTiles; ++m) {
-    if (m > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2 * kExpertTiles; ++i) {
-      const float* pair = &sums[m][i / 2][i % 2 * 2];
-      float* target = &partial[warp][group + i % 2 * 8][i / 2 * 8 + threadIdx.x % 4 * 2];
-      *reinterpret_cast<float2*>(target) = {pair[0], pair[1]};
-    }
-    __syncthreads();
-    for (int i = threadIdx.x; i < 16 * kExperts; i += kThreads) {
-      const int token = first_token + 16 * m + i / kExperts;
-      if (token >= pass.tokens) break;
-      float logit = 0;
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) logit += partial[w][i / kExperts][i % kExperts];
-      const float factor = pass.spec.router.logit_scale * (inverse_rms ? inverse_rms[token] : 1);
-      pass.logits[token * shape.rows + own_expert] = fmaf(logit, factor, bias);
-    }
+  for (int i = 0; i < kSide / 2; ++i) {
+    const int j = i / 4, half = i / 2 % 2, c = i % 2;
+    StoreLogit(pass, operands,
+               blockIdx.y * kSide + 16 * warp + 8 * half + threadIdx.x % kWarpSize / 4,
+               blockIdx.x * kSide + 8 * j + threadIdx.x % 4 * 2 + c, total.at[j][half][c]);
   }
 }
 
-template <int kTokenTiles, int kExpertTiles>
-void LaunchTile(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain) {
-  const auto kernel = pass.spec.compute_type == DType::kF16
-                          ? RouterKernel<__half, kTokenTiles, kExpertTiles>
-                          : RouterKernel<__nv_bfloat16, kTokenTiles, kExpertTiles>;
-  const dim3 grid(CeilDiv(pass.spec.num_experts, 8 * kExpertTiles),
-                  CeilDiv(pass.tokens, 16 * kTokenTiles));
-  Launch(kernel, {grid, kThreads}, chain, pass, input.data, inverse_rms);
+template <typename Element>
+void LaunchFor(const Pass& pass, const Operands& operands, Chain& chain) {
+  const auto grid = [&](int experts, int tokens) {
+    return dim3(CeilDiv(pass.spec.num_experts, experts), CeilDiv(pass.tokens, tokens));
+  };
+  const auto waves = [&](dim3 blocks) {
+    return static_cast<float>(blocks.x * blocks.y) / chain.sm_count;
+  };
+  const auto by_tiles = [&]<int kSide>() {
+    using Router = TileRouter<kSide>;
+    constexpr int kBytes = Router::kStages * sizeof(typename Router::Stage);
+    AllowSharedMemory<TileRouterKernel<Element, kSide>, kBytes>(chain);
+    Launch(TileRouterKernel<Element, kSide>, {grid(kSide, kSide), Router::kThreads, kBytes}, chain,
+           pass, operands);
+  };
+  // Each SM can read only so fast, so the best tile is the smallest that takes few waves.
+  if (waves(grid(8, 8)) <= 1) {
+    Launch(WarpRouterKernel<Element, 1>, {grid(8, 8), kParts * kWarpSize}, chain, pass, operands);
+  } else if (waves(grid(16, 32)) <= 2) {
+    Launch(WarpRouterKernel<Element, 4>, {grid(16, 32), kParts * kWarpSize}, chain, pass, operands);
+  } else if (waves(grid(64, 64)) <= 2) {
+    by_tiles.template operator()<64>();
+  } else {
+    by_tiles.template operator()<128>();
+  }
 }
 
 }  // namespace
 
 void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain) {
-  // Small tiles spread a few tokens' work over many SMs; large ones read less from L2.
-  constexpr int kMostLogitsForSmallTiles = 1 << 16;
-  const bool few = pass.tokens * pass.spec.num_experts <= kMostLogitsForSmallTiles;
-  (few ? LaunchTile<1, 1> : LaunchTile<2, 8>)(pass, input, inverse_rms, chain);
+  const auto launch =
+      pass.spec.compute_type == DType::kF16 ? LaunchFor<__half> : LaunchFor<__nv_bfloat16>;
+  launch(pass, {input.data, inverse_rms}, chain);
 }
 
 }  // namespace expertd::gpu

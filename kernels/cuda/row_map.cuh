@@ -7,7 +7,7 @@
 
 namespace expertd::gpu {
 
-inline int TokensOf(const RowMap& map) { return map.end_token - map.parts[0].first_token; }
+constexpr int TokensOf(const RowMap& map) { return map.end_token - map.parts[0].first_token; }
 
 // The row of block blockIdx.x.
 struct MappedRow {

@@ -10,17 +10,16 @@
 namespace expertd::gpu {
 
 // A position in a ring of buffers, and the parity of the lap.
-template <int kSize>
 struct Cursor {
-  __device__ void Advance() {
-    if (++index == kSize) index = 0, parity ^= 1;
+  __device__ void Advance(int size) {
+    if (++index == size) index = 0, parity ^= 1;
   }
 
   int index = 0;
   int parity = 0;
 };
 
-template <Format kFormat, Tile kTile>
+template <Format kFormat, Tile kTile, int kBytes>
 struct StageRing {
   // The swizzle repeats every 1024 bytes.
   struct alignas(1024) Stage {
@@ -32,29 +31,35 @@ struct StageRing {
     StepScales weights[kTile.pairs];
     float tokens[IsFp8(kFormat) ? kTile.tokens : 1];
   };
-  static constexpr int kStages = 222 * 1024 / (sizeof(Stage) + sizeof(Scales));
+  static constexpr int kStages = kBytes / (sizeof(Stage) + sizeof(Scales));
 
   // A multiplier's view: it takes the stages in order, and frees them in order.
   class Reader {
    public:
     __device__ explicit Reader(StageRing& ring) : ring_(ring) {}
 
+    // For warpgroup products, which need a fence that ordinary loads do not.
     __device__ const Stage& Take() {
+      const Stage& stage = TakeForLoads();
+      FenceAsyncProxy();
+      return stage;
+    }
+
+    __device__ const Stage& TakeForLoads() {
       previous_ = latest_;
       latest_ = next_.index;
       ring_.full[latest_].Wait(next_.parity);
-      FenceAsyncProxy();
-      next_.Advance();
+      next_.Advance(kStages);
       return ring_.stages[latest_];
     }
 
     __device__ const Scales& scales() const { return ring_.scales[latest_]; }
-    __device__ void FreePrevious() { ring_.free[previous_].ArriveAsWarp(); }
-    __device__ void FreeLatest() { ring_.free[latest_].ArriveAsWarp(); }
+    __device__ void FreePrevious() { ring_.free[previous_].template ArriveAsWarp<kTile.cluster>(); }
+    __device__ void FreeLatest() { ring_.free[latest_].template ArriveAsWarp<kTile.cluster>(); }
 
    private:
     StageRing& ring_;
-    Cursor<kStages> next_;
+    Cursor next_;
     int latest_ = 0;
     int previous_ = 0;
   };

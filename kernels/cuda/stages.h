@@ -9,6 +9,7 @@
 
 #include "kernels/batch.h"
 #include "kernels/cuda/layout.h"
+#include "kernels/cuda/tiles.h"
 
 namespace expertd::gpu {
 
@@ -45,12 +46,13 @@ struct Plan {
   float* weight_of_row = nullptr;  // [slots]
   ExpertRows* tiles = nullptr;     // [most tiles]
   int* num_tiles = nullptr;        // [1]
+  // The rest is zero between batches.
   // The up items that have finished, by tile, of the routed experts and of the shared one.
   int* routed_progress = nullptr;
   int* shared_progress = nullptr;
-  // Zero between batches.
   int* slots_of_expert = nullptr;  // [E, kCounterStride]
   int* next_tickets = nullptr;     // [kMostProductLaunches, kCounterStride]
+  float* few_logits = nullptr;     // [kFewLogits], awaited one by one: no logit has zero's bits.
 };
 
 // Rows [n, StrideOf(width)] in the compute type or, with `scales`, in E4M3.
@@ -69,7 +71,8 @@ struct Pass {
   BatchKind kind;
   ExpertRange held;
   int tokens = 0;
-  int tile_tokens = 0;  // Of the routed experts' tiles.
+  Regime regime = Regime::kNarrow;  // Of the routed experts.
+  int tile_tokens = 0;
   Plan plan;
   float* logits = nullptr;  // [T, router_shape.rows]
   // [T, K]. What the caller brings is read. The rest is written, unless `ids` is null.
@@ -133,10 +136,11 @@ void LaunchRowWork(const RowWork& work, int tokens, Chain& chain);
 // The router's input, which must be complete before the chain starts, to logits.
 void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain);
 
-// Logits, or the caller's routes, to the plan.
+// Logits, or the caller's routes, to the plan. Not needed in Regime::kFew.
 void LaunchPlan(const Pass& pass, Chain& chain);
 
-// output = activation(row_weight * matrix * input + bias), for all tokens or by the plan.
+// output = activation(row_weight * matrix * input + bias), for all tokens or by the plan. The input
+// of a routed product has a row for each token if it is activated, and otherwise for each slot.
 struct ProductWork {
   const std::byte* matrices = nullptr;  // One for each expert held, or just one.
   PackedShape shape;
@@ -144,8 +148,6 @@ struct ProductWork {
   Matrix output;
   bool routed = false;
   bool activated = false;
-  const int* token_of_row = nullptr;  // If the input has a row for each token, and not each slot.
-  const float* weight_of_row = nullptr;
   // By tile. An activated product counts its finished items here. The next awaits those of a
   // product with `awaited_pairs`.
   int* progress = nullptr;
@@ -156,19 +158,16 @@ struct ProductWork {
 struct ProductList {
   std::array<ProductWork, 4> products;
   int count = 0;
-  bool wide = false;
-  int tokens = 0;
-  Activation activation;
-  const ExpertRows* tiles = nullptr;
-  const int* num_tiles = nullptr;
+  bool routed = false;  // Whether any is.
+  Regime regime = Regime::kNarrow;
   int* next_ticket = nullptr;
 };
 
 // One function a weight format.
-void LaunchBf16Products(const ProductList& list, Chain& chain);
-void LaunchF16Products(const ProductList& list, Chain& chain);
-void LaunchFp8Products(const ProductList& list, Chain& chain);
-void LaunchMxfp4Products(const ProductList& list, Chain& chain);
+void LaunchBf16Products(const Pass& pass, const ProductList& list, Chain& chain);
+void LaunchF16Products(const Pass& pass, const ProductList& list, Chain& chain);
+void LaunchFp8Products(const Pass& pass, const ProductList& list, Chain& chain);
+void LaunchMxfp4Products(const Pass& pass, const ProductList& list, Chain& chain);
 
 // For each token: the weighted sum of its routes' rows, or just its own row, plus its gated row of
 // `shared` if there is one.

@@ -25,17 +25,17 @@ class TokenRouter {
  public:
   static_assert(kMaxTopK <= kWarpSize && kMaxGroups <= kWarpSize);
 
-  __device__ TokenRouter(const Pass& pass, int token)
-      : pass_(pass),
-        router_(pass.spec.router),
-        logits_(pass.logits + token * pass.router_shape.rows) {
+  // With `weighs`, it must be able to give scores.
+  __device__ TokenRouter(const Pass& pass, const float* logits, bool weighs)
+      : pass_(pass), router_(pass.spec.router), logits_(logits) {
     std::uint32_t largest = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       keys_[i] = ExpertAt(i) < pass.spec.num_experts ? RankKey(logits_[ExpertAt(i)]) : 0;
       largest = max(largest, keys_[i]);
     }
-    if (router_.scoring != Scoring::kSoftmax) return;
+    const bool scores = weighs || router_.has_selection_bias || router_.uses_groups();
+    if (router_.scoring != Scoring::kSoftmax || !scores) return;
     largest_ = ValueOfKey(__reduce_max_sync(kAllLanes, largest));
     float sum = 0;
 #pragma unroll
@@ -145,15 +145,26 @@ class TokenRouter {
   float inverse_sum_ = 0;
 };
 
+// Calls `visit` with a kPerLane that covers the layer's experts, as a compile-time constant.
+#pragma nv_exec_check_disable
+template <int kMost = kMaxExperts, int kPerLane = 4, typename Visitor>
+__host__ __device__ auto WithExpertsPerLane(const LayerSpec& spec, const Visitor& visit) {
+  if constexpr (kPerLane * kWarpSize < kMost) {
+    if (spec.num_experts > kPerLane * kWarpSize)
+      return WithExpertsPerLane<kMost, 2 * kPerLane>(spec, visit);
+  }
+  return visit(std::integral_constant<int, kPerLane>());
+}
+
 struct Route {
   int expert = kNoExpert;
   float weight = 0;
 };
 
-// This lane's slot of `token`, with the expert numbered among those held. It also reports the route
-// to the caller, if `report`.
+// This lane's slot of `token`, with the expert numbered among those held. With `report`, it also
+// tells the caller the route; without, the weight is found only if the products need it.
 template <int kPerLane>
-__device__ Route FindRoute(const Pass& pass, int token, bool report) {
+__device__ Route FindRoute(const Pass& pass, const float* logits, int token, bool report) {
   const bool exists = threadIdx.x % kWarpSize < pass.kind.top_k;
   const int slot = token * pass.kind.top_k + threadIdx.x % kWarpSize;
   Route route;
@@ -161,12 +172,14 @@ __device__ Route FindRoute(const Pass& pass, int token, bool report) {
   if (pass.kind.given == Given::kIdsAndWeights) {
     if (exists) route.weight = pass.weights[slot];
   } else {
-    TokenRouter<kPerLane> router(pass, token);
+    const bool weighs = report || pass.spec.weight_on_input;
+    TokenRouter<kPerLane> router(pass, logits + token * pass.router_shape.rows, weighs);
     report = report && exists && pass.ids != nullptr;
     if (!pass.kind.has_ids()) {
       route.expert = router.Choose();
       if (report) pass.ids[slot] = route.expert;
     }
+    if (!weighs) return {pass.held.IndexOf(route.expert)};
     const float score = router.ScoreOf(route.expert);
     route.weight = router.Weigh(route.expert, score);
     if (pass.kind.has_ids() && pass.spec.router.skip_nonpositive && score <= 0) route = {};

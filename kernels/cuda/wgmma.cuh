@@ -25,10 +25,18 @@ struct Accumulator {
 
 // Describes rows of 128 bytes in shared memory, 1024-aligned and swizzled as layout.h says. Adding
 // 2 to it moves 32 bytes along the rows.
-__device__ inline std::uint64_t SwizzledOperand(const void* rows) {
-  constexpr std::uint64_t kSwizzle128 = 1ULL << 62;
-  constexpr std::uint64_t kStrideOfEightRows = (1024ULL >> 4) << 32;
-  return kSwizzle128 | kStrideOfEightRows | ((SharedAddress(rows) & 0x3FFFF) >> 4);
+__device__ inline std::uint32_t SwizzledOperand(const void* rows) {
+  return (SharedAddress(rows) & 0x3FFFF) >> 4;
+}
+
+__device__ inline std::uint64_t DescriptorOf(std::uint32_t operand) {
+  constexpr std::uint32_t kSwizzle128 = 1U << 30;
+  constexpr std::uint32_t kStrideOfEightRows = 1024 >> 4;
+  std::uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(operand), "n"(kSwizzle128 | kStrideOfEightRows));
+  return descriptor;
 }
 
 __device__ inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -78,18 +86,18 @@ __device__ void AwaitProducts() {
       "{\n.reg .pred add;\nsetp.ne.b32 add, %80, 0;\n"                                        \
       "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" EXPERTD_SUMS_##N "}, " OPERANDS ";\n}" \
       : EXPERTD_ALL_SUMS                                                                      \
-      : "r"(static_cast<int>(accumulate)), "l"(b), __VA_ARGS__)
-#define EXPERTD_WIDTH(N)                                                                    \
-  if constexpr (kWidth != N) {                                                              \
-  } else if constexpr (std::is_same_v<A, uint4>) {                                          \
-    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "{%82,%83,%84,%85}, %81, add, 1, 1, 0", "r"(a.x), \
-                  "r"(a.y), "r"(a.z), "r"(a.w));                                            \
-  } else if constexpr (std::is_same_v<Element, __nv_fp8_e4m3>) {                            \
-    EXPERTD_WGMMA(N, "k32.f32.e4m3.e4m3", "%82, %81, add, 1, 1", "l"(a));                   \
-  } else if constexpr (std::is_same_v<Element, __half>) {                                   \
-    EXPERTD_WGMMA(N, "k16.f32.f16.f16", "%82, %81, add, 1, 1, 0, 0", "l"(a));               \
-  } else {                                                                                  \
-    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "%82, %81, add, 1, 1, 0, 0", "l"(a));             \
+      : "r"(static_cast<int>(accumulate)), "l"(DescriptorOf(b)), __VA_ARGS__)
+#define EXPERTD_WIDTH(N)                                                                      \
+  if constexpr (kWidth != N) {                                                                \
+  } else if constexpr (std::is_same_v<A, uint4>) {                                            \
+    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "{%82,%83,%84,%85}, %81, add, 1, 1, 0", "r"(a.x),   \
+                  "r"(a.y), "r"(a.z), "r"(a.w));                                              \
+  } else if constexpr (std::is_same_v<Element, __nv_fp8_e4m3>) {                              \
+    EXPERTD_WGMMA(N, "k32.f32.e4m3.e4m3", "%82, %81, add, 1, 1", "l"(DescriptorOf(a)));       \
+  } else if constexpr (std::is_same_v<Element, __half>) {                                     \
+    EXPERTD_WGMMA(N, "k16.f32.f16.f16", "%82, %81, add, 1, 1, 0, 0", "l"(DescriptorOf(a)));   \
+  } else {                                                                                    \
+    EXPERTD_WGMMA(N, "k16.f32.bf16.bf16", "%82, %81, add, 1, 1, 0, 0", "l"(DescriptorOf(a))); \
   }
 
 // The products in one step. Each takes 32 bytes of every row.
@@ -98,7 +106,7 @@ inline constexpr int kProductsPerStep = 4;
 // Starts d [64, kWidth] (+)= a [64, 32 bytes] times the transpose of b [kWidth, 32 bytes]. `a` is a
 // SwizzledOperand or, for BF16, four registers, which are read until the product has finished.
 template <typename Element, int kWidth, typename A>
-__device__ void WarpgroupProduct(Accumulator& d, A a, std::uint64_t b, bool accumulate) {
+__device__ void WarpgroupProduct(Accumulator& d, A a, std::uint32_t b, bool accumulate) {
   static_assert(kWidth % 8 == 0 && kWidth >= 8 && kWidth <= kMaxProductWidth);
   // clang-format off
   EXPERTD_WIDTH(8) EXPERTD_WIDTH(16) EXPERTD_WIDTH(24) EXPERTD_WIDTH(32) EXPERTD_WIDTH(40)
@@ -106,6 +114,23 @@ __device__ void WarpgroupProduct(Accumulator& d, A a, std::uint64_t b, bool accu
   EXPERTD_WIDTH(88) EXPERTD_WIDTH(96) EXPERTD_WIDTH(104) EXPERTD_WIDTH(112) EXPERTD_WIDTH(120)
   EXPERTD_WIDTH(128) EXPERTD_WIDTH(136) EXPERTD_WIDTH(144) EXPERTD_WIDTH(152) EXPERTD_WIDTH(160)
   // clang-format on
+}
+
+// Starts and commits one step of consecutive blocks of 64 rows at `a` against the rows at `b`.
+template <typename Element, int kWidth, int kBlocks>
+EXPERTD_INLINE void StartProducts(Accumulator (&d)[kBlocks], const void* a, const void* b,
+                                  bool accumulate) {
+  constexpr int kBlockStride = 64 * 128 / 16;
+  const std::uint32_t first_a = SwizzledOperand(a);
+  const std::uint32_t first_b = SwizzledOperand(b);
+  BeginProducts();
+#pragma unroll
+  for (int i = 0; i < kProductsPerStep * kBlocks; ++i) {
+    const int k = i / kBlocks;
+    WarpgroupProduct<Element, kWidth>(d[i % kBlocks], first_a + i % kBlocks * kBlockStride + 2 * k,
+                                      first_b + 2 * k, accumulate || k > 0);
+  }
+  CommitProducts();
 }
 
 // Keeps the compiler from moving reads of `d` above the AwaitProducts that precedes this.

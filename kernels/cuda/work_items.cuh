@@ -21,26 +21,36 @@ struct Item {
   int pairs = 0;
   int tile = 0;
   int first_row = 0;
-  int rows = 0;
+  int rows = 0;              // Can be 0 in a cluster's second block.
   bool sole_reader = false;  // Whether no other item reads these weights.
+};
+
+// The parts of a plan that the products read, in global or in shared memory.
+struct PlanView {
+  const ExpertRows* tiles;
+  const int* num_tiles;
+  const int* token_of_row;
+  const float* weight_of_row;
 };
 
 template <Tile kTile>
 class ItemFinder {
  public:
-  __device__ explicit ItemFinder(const ProductList& list) : list_(list) {}
+  __device__ ItemFinder(const ProductList& list, int tokens, const PlanView& plan)
+      : list_(list), tokens_(tokens), plan_(plan) {}
 
-  // Tickets must not decrease. The plan is awaited only once a routed product needs it.
-  __device__ Item Find(int ticket) {
+  // Tickets must not decrease. `await_plan` is called only once a routed product needs it.
+  template <typename Waiter>
+  __device__ Item Find(int ticket, const Waiter& await_plan) {
     for (; product_ < list_.count; ++product_) {
       const ProductWork& work = list_.products[product_];
       if (work.routed && planned_tiles_ < 0) {
-        AwaitPreviousKernel();
-        planned_tiles_ = *list_.num_tiles;
+        await_plan();
+        planned_tiles_ = *plan_.num_tiles;
       }
       const int per_tile = CeilDiv(work.shape.pairs, kTile.pairs);
       const int items =
-          per_tile * (work.routed ? planned_tiles_ : CeilDiv(list_.tokens, kTile.tokens));
+          per_tile * (work.routed ? planned_tiles_ : CeilDiv(tokens_, kTile.item_tokens()));
       if (ticket - first_ticket_ < items) return ItemOf(work, per_tile, ticket - first_ticket_);
       first_ticket_ += items;
     }
@@ -49,10 +59,10 @@ class ItemFinder {
 
  private:
   __device__ Item ItemOf(const ProductWork& work, int per_tile, int number) const {
-    constexpr int kMostBandTiles = 16;
+    constexpr int kMostBandTiles = 16 / kTile.cluster;
     const ExpertRows expert =
-        work.routed ? list_.tiles[number / per_tile] : ExpertRows{.rows = list_.tokens};
-    const int tiles = CeilDiv(expert.rows, kTile.tokens);
+        work.routed ? plan_.tiles[number / per_tile] : ExpertRows{.rows = tokens_};
+    const int tiles = CeilDiv(expert.rows, kTile.item_tokens());
     int place = number - expert.first_tile * per_tile;
     int tile = 0;
     int tile_rows = expert.rows;
@@ -63,19 +73,29 @@ class ItemFinder {
       place -= band_start * per_tile;
       tile = band_start + place % this_band;
       place /= this_band;
-      tile_rows = RoundUp(CeilDiv(expert.rows, tiles), 8);  // Even, so that none is tiny.
+      tile_rows = RoundUp(CeilDiv(expert.rows, tiles),
+                          kTile.granule * kTile.cluster);  // So that none is tiny.
+    }
+    int first_row = expert.first_row + tile * tile_rows;
+    int rows = min(tile_rows, expert.rows - tile * tile_rows);
+    if constexpr (kTile.cluster == 2) {
+      const int half = min(RoundUp(CeilDiv(rows, 2), kTile.granule), rows);
+      first_row += ClusterRank() * half;
+      rows = ClusterRank() == 0 ? half : rows - half;
     }
     return {.matrix = work.matrices + expert.expert * work.shape.bytes,
             .product = product_,
             .first_pair = place * kTile.pairs,
             .pairs = min(kTile.pairs, work.shape.pairs - place * kTile.pairs),
             .tile = expert.first_tile + tile,
-            .first_row = expert.first_row + tile * tile_rows,
-            .rows = min(tile_rows, expert.rows - tile * tile_rows),
+            .first_row = first_row,
+            .rows = rows,
             .sole_reader = tiles == 1};
   }
 
   const ProductList& list_;
+  int tokens_;
+  PlanView plan_;
   int product_ = 0;
   int first_ticket_ = 0;
   int planned_tiles_ = -1;

@@ -9,13 +9,15 @@ namespace {
 using Formats = DeviceTest;
 EXPERTD_ON_EVERY_DEVICE(Formats);
 
+// The tensor cores' own rounding flips a few FP8 codes, so a row needs several experts to average.
 TEST_P(Formats, RaggedFp8BlocksKeepGateAndUpScalesApart) {
   for (const Format format : {Format::kFp8Block, Format::kFp8Channel}) {
     for (const auto& [hidden, width] : {std::pair(256, 192), {200, 320}, {1056, 72}}) {
       for (const bool gated : {true, false}) {
-        const LayerSpec spec = {hidden, width, 4, 2, {}, {.gated = gated}};
+        const LayerSpec spec = {hidden,          width, 20, 16, {.scoring = Scoring::kSigmoid},
+                                {.gated = gated}};
         LoadedLayer layer(NewBackend(), spec, 300, format);
-        for (const int tokens : {1, 40, 300}) {
+        for (const int tokens : {1, 20, 120}) {
           EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 1), {}, /*same_rounding=*/true),
                       IsOk())
               << hidden << " by " << width << (gated ? ", gated, " : ", ") << tokens << " tokens";

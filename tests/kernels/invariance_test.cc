@@ -40,11 +40,11 @@ TEST_P(Invariance, ATokenHasTheSameBitsAloneAndInAnyBatch) {
 // and every switch between kernels.
 TEST_P(Invariance, NoBatchSizeIsSpecial) {
   const LayerSpec spec = {.hidden_size = 160, .expert_width = 224, .num_experts = 1, .top_k = 1};
-  const std::vector<float> x = RandomTokens(spec, 330, 2);
+  const std::vector<float> x = RandomTokens(spec, 530, 2);
   for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
-    LoadedLayer layer(NewBackend(), spec, 330, format);
+    LoadedLayer layer(NewBackend(), spec, 530, format);
     const std::vector<float> all = layer.Run(x).output;
-    for (int tokens = 1; tokens < 330; ++tokens) {
+    for (int tokens = 1; tokens < 530; ++tokens) {
       ASSERT_TRUE(
           SameBits(layer.Run(RowsOf(x, 160, 0, tokens)).output, RowsOf(all, 160, 0, tokens)))
           << tokens << " tokens of " << FormatName(format, spec.compute_type);
@@ -52,7 +52,22 @@ TEST_P(Invariance, NoBatchSizeIsSpecial) {
   }
 }
 
-// The router too changes its tiles here, at 65,536 logits.
+// These sizes pass through every tile of the router, and both ways to make a plan.
+TEST_P(Invariance, EveryRouterTileGivesTheSameRoutes) {
+  for (const DType router_type : {DType::kBF16, DType::kF32}) {
+    LayerSpec spec = {.hidden_size = 1224, .expert_width = 8, .num_experts = 200, .top_k = 2};
+    spec.router_type = router_type;
+    LoadedLayer layer(NewBackend(), spec, 4500);
+    const std::vector<float> x = RandomTokens(spec, 4500, 2);
+    const std::vector<float> all = layer.Run(x).weights;
+    for (const int tokens : {1, 8, 9, 16, 17, 40, 41, 640, 641, 4224, 4225}) {
+      EXPECT_TRUE(
+          SameBits(layer.Run(RowsOf(x, 1224, 0, tokens)).weights, RowsOf(all, 2, 0, tokens)))
+          << tokens;
+    }
+  }
+}
+
 TEST_P(Invariance, SlotsAround65536KeepTheirBits) {
   const LayerSpec spec = {.hidden_size = 64, .expert_width = 16, .num_experts = 16, .top_k = 16};
   LoadedLayer layer(NewBackend(), spec, 4097);

@@ -5,7 +5,7 @@ option(EXPERTD_CUDA "Build the CUDA backend, if the CUDA Toolkit is found" ON)
 option(EXPERTD_TESTS "Build the tests" ON)
 option(EXPERTD_WERROR "Treat compiler warnings as errors" OFF)
 
-if(NOT CMAKE_BUILD_TYPE)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)

@@ -2,5 +2,5 @@ add_executable(expertd_bench cell.cc host_stopwatch.cc main.cc)
 target_link_libraries(expertd_bench
   PRIVATE expertd_checkpoint expertd_devices expertd_program expertd_reference absl::str_format)
 if(EXPERTD_CUDA)
-  target_sources(expertd_bench PRIVATE cuda_stopwatch.cu)
+  target_sources(expertd_bench PRIVATE ceilings.cu cuda_stopwatch.cc)
 endif()

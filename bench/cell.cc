@@ -82,11 +82,11 @@ absl::StatusOr<double> MedianLap(Stopwatch& stopwatch) {
 }  // namespace
 
 absl::StatusOr<Cell> MeasureCell(Backend& backend, const WeightSource& source, int tokens,
-                                 double skew) {
+                                 double skew, [[maybe_unused]] Timed timed) {
   const LayerSpec& spec = source.spec();
   std::unique_ptr<Stopwatch> stopwatch;
 #ifdef EXPERTD_WITH_CUDA
-  stopwatch = CreateCudaStopwatch(backend);
+  stopwatch = CreateCudaStopwatch(backend, timed);
 #endif
   const bool on_gpu = stopwatch != nullptr;
   if (!on_gpu) stopwatch = CreateHostStopwatch(backend);

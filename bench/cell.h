@@ -2,6 +2,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "bench/stopwatch.h"
 #include "kernels/backend.h"
 
 namespace expertd {
@@ -16,6 +17,6 @@ struct Cell {
 // checks some rows against the reference, and then times it. With `skew`, inputs lean towards the
 // first experts: expert e's logit falls by about skew * ln(e + 1).
 absl::StatusOr<Cell> MeasureCell(Backend& backend, const WeightSource& source, int tokens,
-                                 double skew);
+                                 double skew, Timed timed);
 
 }  // namespace expertd

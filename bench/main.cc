@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "base/program.h"
 #include "base/status.h"
+#include "bench/ceilings.h"
 #include "bench/cell.h"
 #include "kernels/devices.h"
 #include "server/checkpoint/demo.h"
@@ -18,7 +20,8 @@
 
 ABSL_FLAG(std::string, preset,
           "qwen3-30b-a3b,qwen3-30b-a3b-fp8,mixtral-8x7b,deepseek-v3-fp8,gpt-oss-120b-mxfp4",
-          "The layers to time: presets of expertd --demo, or shapes as H/I/E/K or H/I/E/K/S.");
+          "The layers to time: presets of expertd --demo, or shapes as H/I/E/K or H/I/E/K/S. "
+          "On a GPU, top-k and finalize time those stages alone.");
 ABSL_FLAG(std::string, tokens, "1,8,64,512,4096,16384", "The batch sizes.");
 ABSL_FLAG(std::string, format, "",
           "BF16, F16, FP8_BLOCK, FP8_CHANNEL or MXFP4. By default a preset's own, or else BF16.");
@@ -26,12 +29,8 @@ ABSL_FLAG(double, skew, 0,
           "Leans routing towards the first experts: 0 is even, 1 is near a Zipf law.");
 ABSL_FLAG(std::string, device, "auto", "cuda, cpu or auto.");
 ABSL_FLAG(int, layers, 0,
-          "Layers to rotate through, so that caches are cold. 0 is 2 on a GPU, 1 on a CPU.");
-ABSL_FLAG(double, gpu_read_gbps, 3150,
-          "For the floor: the GPU's read bandwidth. The default is an H100's.");
-ABSL_FLAG(double, gpu_tflops, 794,
-          "For the floor: its 16-bit matrix rate. The default is an H100's.");
-ABSL_FLAG(double, gpu_fp8_tflops, 1500, "For the floor: its FP8 rate. The default is an H100's.");
+          "Layers to rotate through, so that caches are cold. 0 is 2 to 8, by size, on a GPU, and "
+          "1 on a CPU.");
 ABSL_FLAG(std::string, csv, "", "Also write the table to this file.");
 
 namespace expertd {
@@ -68,7 +67,17 @@ absl::Status ApplyFormatFlag(Preset& preset) {
 absl::StatusOr<Preset> ParsePreset(const std::string& name) {
   Preset preset;
   LayerSpec& spec = preset.spec;
-  if (name.find('/') == std::string::npos) {
+  if (name == "top-k") {
+    EXPERTD_ASSIGN_OR_RETURN(const Preset deepseek, FindPreset("deepseek-v3-fp8"));
+    spec = {128, 64, deepseek.spec.num_experts, deepseek.spec.top_k, deepseek.spec.router};
+  } else if (name == "finalize") {
+    spec = {.hidden_size = 4096,
+            .expert_width = 64,
+            .num_experts = 16,
+            .top_k = 8,
+            .output_norm = {true, 1e-8F, /*has_gain=*/true},
+            .gain_before_output_norm = true};
+  } else if (name.find('/') == std::string::npos) {
     EXPERTD_ASSIGN_OR_RETURN(preset, FindPreset(name));
     spec.shared_width = 0;  // As published figures have it.
   } else {
@@ -103,45 +112,67 @@ double WeightBytes(const Preset& preset, double experts) {
 }
 
 // The time to read the touched experts once, or to do their arithmetic, whichever is longer.
-double FloorUs(const Preset& preset, int tokens, double experts_touched) {
+double FloorUs(const Ceilings& ceilings, const Preset& preset, int tokens, double experts_touched) {
   const LayerSpec& spec = preset.spec;
   const double flops =
       6.0 * tokens * spec.hidden_size * (spec.top_k * spec.expert_width + spec.shared_width);
-  const double tflops =
-      absl::GetFlag(IsFp8(preset.format) ? FLAGS_gpu_fp8_tflops : FLAGS_gpu_tflops);
-  return std::max(WeightBytes(preset, experts_touched) / absl::GetFlag(FLAGS_gpu_read_gbps) / 1e3,
-                  flops / tflops / 1e6);
+  return std::max(WeightBytes(preset, experts_touched) / ceilings.bytes,
+                  flops / (IsFp8(preset.format) ? ceilings.fp8_flops : ceilings.flops));
+}
+
+int LayersOf(const Preset& preset, bool gpu) {
+  constexpr double kEnoughBytes = 5e9;
+  if (absl::GetFlag(FLAGS_layers) > 0) return absl::GetFlag(FLAGS_layers);
+  return gpu ? static_cast<int>(std::clamp(
+                   kEnoughBytes / WeightBytes(preset, preset.spec.num_experts), 2.0, 8.0))
+             : 1;
+}
+
+// Nothing, unless the device is a GPU.
+absl::StatusOr<std::optional<Ceilings>> ReportCeilings() {
+  EXPERTD_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(absl::GetFlag(FLAGS_device)));
+  std::cout << device.backend->device() << "\n";
+#ifdef EXPERTD_WITH_CUDA
+  if (device.backend->device().starts_with("cuda")) {
+    EXPERTD_ASSIGN_OR_RETURN(const Ceilings ceilings, MeasureCeilings());
+    std::cout << absl::StrFormat("ceilings: %.0f GB/s, %.0f TFLOP/s in BF16, %.0f in FP8\n",
+                                 ceilings.bytes / 1e3, ceilings.flops / 1e6,
+                                 ceilings.fp8_flops / 1e6);
+    return ceilings;
+  }
+#endif
+  return std::nullopt;
 }
 
 absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_sizes,
-                       std::ostream& csv) {
+                       const std::optional<Ceilings>& ceilings, std::ostream& csv) {
   EXPERTD_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(name));
   EXPERTD_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(absl::GetFlag(FLAGS_device)));
   Backend& backend = *device.backend;
-  const bool gpu = backend.device().starts_with("cuda");
-  const int layers = absl::GetFlag(FLAGS_layers);
-  const auto source = CreateDemoWeights(preset.spec,
-                                        layers > 0 ? layers
-                                        : gpu      ? 2
-                                                   : 1,
-                                        preset.format);
+  const Timed timed = name == "top-k"      ? Timed::kTopK
+                      : name == "finalize" ? Timed::kFinalize
+                                           : Timed::kLayer;
+  if (timed != Timed::kLayer && !ceilings)
+    return Invalid(name, " can be timed alone only on a GPU");
+  const auto source =
+      CreateDemoWeights(preset.spec, LayersOf(preset, ceilings.has_value()), preset.format);
   const int most_tokens = std::ranges::max(batch_sizes);
   EXPERTD_RETURN_IF_ERROR(backend.Load(*source, {*source, source->layers(), most_tokens}, nullptr));
 
   const auto held = static_cast<double>(backend.footprint().layers.at(0));
-  std::cout
-      << absl::StrFormat(
-             "%s on %s\na layer takes %.0f MB, %.3f times its experts' bytes; scratch, %d MB\n",
-             name, backend.device(), held / 1e6,
-             held / WeightBytes(preset, preset.spec.num_experts),
-             backend.footprint().scratch / 1'000'000)
-      << absl::StrFormat("%8s %12s %10s %8s %8s\n", "tokens", "us", "floor_us", "rel_err",
-                         "experts");
+  std::cout << absl::StrFormat(
+                   "\n%s: a layer takes %.0f MB, %.3f times its experts' bytes; scratch, %d MB\n",
+                   name, held / 1e6, held / WeightBytes(preset, preset.spec.num_experts),
+                   backend.footprint().scratch / 1'000'000)
+            << absl::StrFormat("%8s %12s %10s %8s %8s\n", "tokens", "us", "floor_us", "rel_err",
+                               "experts");
   for (const int tokens : batch_sizes) {
-    EXPERTD_ASSIGN_OR_RETURN(const Cell cell,
-                             MeasureCell(backend, *source, tokens, absl::GetFlag(FLAGS_skew)));
+    EXPERTD_ASSIGN_OR_RETURN(
+        const Cell cell, MeasureCell(backend, *source, tokens, absl::GetFlag(FLAGS_skew), timed));
     const std::string floor =
-        gpu ? absl::StrFormat("%.1f", FloorUs(preset, tokens, cell.experts_touched)) : "";
+        ceilings && timed == Timed::kLayer
+            ? absl::StrFormat("%.1f", FloorUs(*ceilings, preset, tokens, cell.experts_touched))
+            : "";
     std::cout << absl::StrFormat("%8d %12.1f %10s %8.4f %8.1f\n", tokens, cell.us, floor,
                                  cell.rel_err, cell.experts_touched)
               << std::flush;
@@ -156,9 +187,10 @@ absl::Status RunTable(const std::vector<std::string>& arguments) {
   EXPERTD_ASSIGN_OR_RETURN(const auto batch_sizes, ParseCounts(absl::GetFlag(FLAGS_tokens), ','));
   const std::string path = absl::GetFlag(FLAGS_csv);
   std::ofstream csv(path.empty() ? "/dev/null" : path);
+  EXPERTD_ASSIGN_OR_RETURN(const auto ceilings, ReportCeilings());
   csv << "preset,tokens,us,floor_us,rel_err,device,experts_touched\n";
   for (const absl::string_view name : absl::StrSplit(absl::GetFlag(FLAGS_preset), ',')) {
-    if (csv) EXPERTD_RETURN_IF_ERROR(RunPreset(std::string(name), batch_sizes, csv));
+    if (csv) EXPERTD_RETURN_IF_ERROR(RunPreset(std::string(name), batch_sizes, ceilings, csv));
   }
   return csv.flush() ? absl::OkStatus() : Invalid("cannot write ", path);
 }

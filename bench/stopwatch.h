@@ -1,12 +1,15 @@
 // Times batches on a device.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 
 namespace expertd {
+
+enum class Timed : std::uint8_t { kLayer, kTopK, kFinalize };
 
 class Stopwatch {
  public:
@@ -25,6 +28,6 @@ std::unique_ptr<Stopwatch> CreateHostStopwatch(Backend& backend);
 
 // Times the kernels alone, from device memory to device memory, as a CUDA graph after emptying L2.
 // Null unless `backend` is the CUDA one.
-std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend);
+std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend, Timed timed);
 
 }  // namespace expertd

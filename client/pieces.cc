@@ -28,6 +28,9 @@ std::int64_t RowBytes(const View& tensor) {
 
 template <typename View>
 absl::Status CheckTensor(const char* name, const View& tensor, const Shape& like) {
+  if (!FromWire(ToWire(tensor.dtype))) {
+    return Invalid(name, ": a request cannot carry the dtype ", DTypeText(tensor.dtype));
+  }
   if (tensor.shape.empty() || tensor.shape.back() < 1 || tensor.shape.back() > kMaxMessageBytes) {
     return Invalid(name,
                    ": expected a last dimension that holds one token's values, got the shape ",

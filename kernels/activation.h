@@ -41,13 +41,23 @@ struct Activation {
 inline constexpr Activation kClampedSwiglu = {
     .function = Function::kClampedSilu, .limit = 7, .alpha = 1.702F, .up_offset = 1};
 
+#ifdef __CUDACC__
+// Subnormals count as zero in both. The intrinsics would spend as much again on them.
+__device__ inline float Exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041F));
+  return x;
+}
+
+__device__ inline float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 // value * sigmoid(x).
 EXPERTD_HOST_DEVICE float TimesSigmoid(float value, float x) {
 #ifdef __CUDA_ARCH__
-  float power, inverse;  // The intrinsics would spend as much again on subnormals.
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.442695041F));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0F + power));
-  return value * inverse;
+  return value * Reciprocal(1.0F + Exp(-x));
 #else
   return value / (1.0F + std::exp(-x));
 #endif

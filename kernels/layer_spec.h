@@ -54,6 +54,11 @@ struct RouterSpec {
   // counts in the sum.
   bool skip_nonpositive = false;
 
+  // Whether the weights are a softmax over the chosen logits alone. Computed so, they cannot all
+  // underflow.
+  constexpr bool softmax_of_chosen() const {
+    return scoring == Scoring::kSoftmax && renormalize && epsilon == 0;
+  }
   constexpr bool uses_groups() const { return kept_groups < groups; }
 };
 

@@ -32,11 +32,11 @@ configure() {
   CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$build" --log-level=NOTICE "$@" >&2
 }
 
-# Builds the named targets, or all of them.
+# Builds the named targets.
 build_targets() {
   install_packages "${build_packages[@]}"
-  [[ -f $build/build.ninja || -f $build/Makefile ]] || configure
-  cmake --build "$build" --parallel "$(nproc)" ${1:+--target "$@"} >&2
+  [[ -f $build/build.ninja || -f $build/Makefile ]] || configure -DCMAKE_BUILD_TYPE=Release
+  cmake --build "$build" --parallel "$(nproc)" --target "$@" >&2
 }
 
 # Makes $venv hold the Python packages of the tests and the checks.

@@ -147,7 +147,9 @@ absl::Status LoadWithProgress(Server& server, const std::string& what, const sig
 }
 
 absl::Status Serve(const std::vector<std::string>& arguments) {
-  if (!arguments.empty()) return Invalid("unexpected argument '", arguments[0], "'; see --help");
+  if (!arguments.empty())
+    return Invalid("unexpected argument '", arguments[0],
+                   "'; a preset goes as --demo=PRESET, and see --help");
   const sigset_t stop = BlockStopSignals();
   spdlog::set_default_logger(spdlog::stderr_logger_mt("expertd"));
   setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);  // Or a caller would wait for each kernel.
@@ -158,9 +160,12 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   EXPERTD_RETURN_IF_ERROR(SelectParts(*model.weights, options));
   EXPERTD_ASSIGN_OR_RETURN(OpenedDevice device,
                            OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
-  const std::string what = absl::StrCat(
-      "layers ", RangesText(options.layers), " of ", model.family, " on ", device.backend->device(),
-      device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
+  const std::string what =
+      absl::StrCat("layers ", RangesText(options.layers), " of ", model.family, " as ",
+                   FormatName(model.weights->FormatsOf(options.layers[0])[Product::kUp],
+                              model.weights->spec().compute_type),
+                   " on ", device.backend->device(),
+                   device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
 
   EXPERTD_ASSIGN_OR_RETURN(
       const auto server,

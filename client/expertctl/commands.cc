@@ -45,13 +45,21 @@ class Tensors {
 
 absl::StatusOr<ForwardCall> ReadCall(const ForwardFiles& files, Tensors& tensors) {
   EXPERTD_ASSIGN_OR_RETURN(const auto file, SafetensorsFile::Open(files.input));
-  const std::vector<std::string> names = file.Names();
   ForwardCall call = {
       .layer = files.layer, .routed_only = files.routed_only, .allow_partial = files.allow_partial};
   EXPERTD_ASSIGN_OR_RETURN(call.hidden_states, tensors.Read(file, "hidden_states"));
-  for (const auto& [name, member] : kOptionalInputs) {
-    if (std::ranges::count(names, name) == 0) continue;
-    EXPERTD_ASSIGN_OR_RETURN(call.*member, tensors.Read(file, name));
+  for (const std::string& name : file.Names()) {
+    if (name == "hidden_states") continue;
+    const auto* input = std::ranges::find(kOptionalInputs, name, &OptionalInput::name);
+    if (input == kOptionalInputs.end()) {
+      const auto append_name = [](std::string* out, const OptionalInput& i) {
+        out->append(i.name);
+      };
+      return Invalid(files.input, ": the tensor ", name,
+                     " will not be ignored; beside hidden_states a file may hold ",
+                     absl::StrJoin(kOptionalInputs, ", ", append_name));
+    }
+    EXPERTD_ASSIGN_OR_RETURN(call.*input->tensor, tensors.Read(file, name));
   }
   return call;
 }

@@ -55,7 +55,7 @@ absl::Status Forward(const ClientOptions& connection) {
   if (!dtype.empty() && !files.output_dtype) {
     return Invalid("--output_dtype must be BF16, F16 or F32, got '", dtype, "'");
   }
-  return ForwardCommand(connection, files, std::cout);
+  return ForwardCommand(connection, files, std::cerr);
 }
 
 absl::Status RunCommand(const std::vector<std::string>& arguments) {

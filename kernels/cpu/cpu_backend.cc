@@ -218,7 +218,7 @@ class CpuBackend final : public Backend {
       if (kind_.given == Given::kIdsAndWeights) {
         ReadRow(segment.weights, index, weights);
       } else {
-        const TokenRouter router(spec(), scratch_.logits[t]);
+        TokenRouter router(spec(), scratch_.logits[t]);
         if (!kind_.has_ids()) router.Choose((*layer_)[Role::kSelectionBias], ids);
         router.Weigh(ids, (*layer_)[Role::kExpertScales], weights);
         if (segment.ids) std::ranges::copy(ids, segment.ids.Row<std::int32_t>(index));

@@ -65,7 +65,15 @@ void TokenRouter::Choose(std::span<const float> selection_bias, std::span<std::i
 }
 
 void TokenRouter::Weigh(std::span<const std::int32_t> ids, std::span<const float> expert_scales,
-                        std::span<float> weights) const {
+                        std::span<float> weights) {
+  if (router_.softmax_of_chosen()) {
+    float largest = -INFINITY;
+    for (const std::int32_t id : ids)
+      largest = id == kNoExpert ? largest : std::max(largest, logits_[id]);
+    for (const std::int32_t id : ids) {
+      if (id != kNoExpert) scores_[id] = std::exp(logits_[id] - largest);
+    }
+  }
   float sum = 0;
   for (const std::int32_t id : ids) sum += id == kNoExpert ? 0 : scores_[id];
   const float divisor = router_.renormalize ? sum + router_.epsilon : 1;

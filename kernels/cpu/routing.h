@@ -18,9 +18,9 @@ class TokenRouter {
   // Fills `ids`, best first. `selection_bias` may be empty.
   void Choose(std::span<const float> selection_bias, std::span<std::int32_t> ids) const;
 
-  // `expert_scales` may be empty.
+  // `expert_scales` may be empty. It can multiply the scores of `ids` by a positive constant.
   void Weigh(std::span<const std::int32_t> ids, std::span<const float> expert_scales,
-             std::span<float> weights) const;
+             std::span<float> weights);
 
   float score(int expert) const { return scores_[expert]; }
 

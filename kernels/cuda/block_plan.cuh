@@ -11,20 +11,21 @@ namespace expertd::gpu {
 // Lives in shared memory. Rows are in the order of their slots, so all blocks agree on them.
 class BlockPlan {
  public:
-  // By kThreads threads, of which this is number `thread`. Block 0 also writes what finalize and
-  // the caller need.
+  // One block also writes what finalize and the caller need. The last is the likeliest to be idle.
+  __device__ static bool Reports() { return blockIdx.x == gridDim.x - 1; }
+
+  // By kThreads threads, of which this is number `thread`.
   template <int kThreads>
   __device__ void Make(const Pass& pass, int thread) {
     static_assert(kThreads >= kFewSlots && kThreads >= kMaxExperts / 32);
     if (thread < kMaxExperts / 32) seen_[thread] = 0;
     keys_[thread % kFewSlots] = kUnusedKey;
-    if (thread * 8 < pass.spec.num_experts) {
-      PrefetchToL1(pass.selection_bias, thread * 8 * sizeof(float));
-      PrefetchToL1(pass.expert_scales, thread * 8 * sizeof(float));
-    }
+    PrefetchRouterParameters(pass, thread);
     AwaitLogits<kThreads>(pass, thread);
     SyncSome<kThreads>();
-    for (int token = thread / kWarpSize; token < pass.tokens; token += kThreads / kWarpSize) {
+#pragma unroll 1
+    for (int token = Uniform(thread / kWarpSize); token < pass.tokens;
+         token += kThreads / kWarpSize) {
       Choose(pass, token);
     }
     SyncSome<kThreads>();
@@ -43,6 +44,7 @@ class BlockPlan {
   template <int kThreads>
   __device__ void AwaitLogits(const Pass& pass, int thread) {
     const int rows = pass.router_shape.rows;
+#pragma unroll 1
     for (int i = 4 * thread; i < pass.tokens * rows; i += 4 * kThreads) {
       if (i % rows >= pass.spec.num_experts) continue;
       uint4 bits;
@@ -56,7 +58,7 @@ class BlockPlan {
 
   __device__ void Choose(const Pass& pass, int token) {
     const Route route = WithExpertsPerLane<kFewExperts>(pass.spec, [&](auto per_lane) {
-      return FindRoute<per_lane()>(pass, logits_, token, blockIdx.x == 0);
+      return FindRoute<per_lane()>(pass, logits_, token, Reports());
     });
     if (route.expert == kNoExpert) return;
     const int slot = token * pass.kind.top_k + threadIdx.x % kWarpSize;
@@ -70,6 +72,7 @@ class BlockPlan {
     ExpertRows record = {.expert = static_cast<int>(expert)};
     int rank = 0;
     int all_tiles = 0;
+#pragma unroll 1
     for (int first = 0; first < pass.tokens * pass.kind.top_k; first += 8) {
 #pragma unroll
       for (int other = first; other < first + 8; ++other) {
@@ -86,7 +89,7 @@ class BlockPlan {
       token_of_row[row] = slot / pass.kind.top_k;
       weight_of_row[row] = weights_[slot];
     }
-    if (blockIdx.x > 0) return;
+    if (!Reports()) return;
     pass.plan.row_of_slot[slot] = row;
     if (row >= 0) pass.plan.weights[slot] = weights_[slot];
   }

@@ -34,7 +34,7 @@ class Epilogue {
     if (!work_.shape.has_affine || !has_outputs()) return;
     if constexpr (kWide) {
 #pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) PrefetchToL2(AffineOf(i / 2, i % 2), 0);
+      for (int i = 0; i < 2 * kBlocks; ++i) PrefetchToL2(AffineOf(i / 2, i % 2));
     } else {
       LoadAffine();
     }

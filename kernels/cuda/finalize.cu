@@ -1,7 +1,5 @@
 // The weighted sum of each token's expert outputs, in FP32 and in the order of its slots. A thread
 // has runs of one token, and lane k of every warp holds route k. A masked route is never read.
-#include <algorithm>
-
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
@@ -12,13 +10,15 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kMostNormThreads = 512;  // With a norm, one block has the whole row.
-constexpr int kInFlight = 8;
 
-template <typename Element>
+// A thread has kRuns runs of the row, and reads kInFlight routes at a time.
+template <typename Element, bool kNorm, int kRuns>
 class TokenSum {
- public:
+  static constexpr int kInFlight = kRuns == 1 ? 8 : 2;
   using Run = Packet<Element, kRun>;
 
+ public:
+  // Reads only what is older than the kernel before.
   __device__ TokenSum(const Pass& pass, const Sum& sum, int token)
       : pass_(pass), sum_(sum), token_(token), routes_(sum.routed ? pass.kind.top_k : 1) {
     const int lane = threadIdx.x % kWarpSize;
@@ -28,93 +28,94 @@ class TokenSum {
     if (sum.routed && !pass.spec.weight_on_input) weight_ = pass.plan.weights[slot];
   }
 
-  // Folds each route's inverse RMS into its weight.
-  __device__ void Normalize() {
-    __shared__ float squares[kMostNormThreads / kWarpSize][kMaxTopK];
-    const int lane = threadIdx.x % kWarpSize;
+  __device__ void Write(const MappedRow& output) {
+    const bool has_shared = sum_.shared.data != nullptr;
+    const auto shared_run = [&](int r) { return Read(sum_.shared, has_shared ? token_ : -1, r); };
+    const uint4 first_shared = kNorm ? uint4{} : shared_run(0);
+    const float gate = sum_.gates ? sum_.gates[token_] : 1;
+    FloatRun totals[kRuns] = {};
+#pragma unroll 1
     for (int first = 0; first < routes_; first += kInFlight) {
-      float own[kInFlight] = {};
-      ForEachColumn([&](int column) {
-        ForEachRoute<true>(first, column, [&](int i, const FloatRun& y) {
-          for (const float value : y.at) own[i] = fmaf(value, value, own[i]);
-        });
-      });
+      uint4 runs[kInFlight][kRuns];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        own[i] = WarpSum(own[i]);
-        if (lane == 0) squares[threadIdx.x / kWarpSize][first + i] = own[i];
+      for (int i = 0; i < kInFlight * kRuns; ++i) {
+        runs[i / kRuns][i % kRuns] =
+            Read(sum_.rows, __shfl_sync(kAllLanes, row_, first + i / kRuns), i % kRuns);
+      }
+      if constexpr (kNorm) Normalize(runs, first);
+#pragma unroll
+      for (int i = 0; i < kInFlight * kRuns; ++i) {
+        const float weight = __shfl_sync(kAllLanes, row_ < 0 ? 0 : weight_, first + i / kRuns);
+        Add(weight, runs[i / kRuns][i % kRuns], totals[i % kRuns]);
       }
     }
-    __syncthreads();
-    if (lane >= routes_) return;
-    float total = 0;
-    for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) total += squares[warp][lane];
-    weight_ *= rsqrtf(total / static_cast<float>(width()) + pass_.spec.output_norm.epsilon);
-  }
-
-  template <bool kNorm>
-  __device__ void Write(const MappedRow& output) const {
-    ForEachColumn([&](int column) {
-      const bool shared = sum_.shared.data != nullptr && column < width();
-      const Run shared_run = shared ? *RunAt(sum_.shared, token_, column) : Run{};
-      FloatRun total = {};
-      const auto add = [&](float weight, const FloatRun& y) {
 #pragma unroll
-        for (int c = 0; c < kRun; ++c) total.at[c] = fmaf(weight, y.at[c], total.at[c]);
-      };
-      for (int first = 0; first < routes_; first += kInFlight) {
-        float weights[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) weights[i] = __shfl_sync(kAllLanes, weight_, first + i);
-        ForEachRoute<kNorm>(first, column, [&](int i, const FloatRun& y) { add(weights[i], y); });
-      }
-      if (kNorm && !pass_.spec.gain_before_output_norm) ApplyGain(total, column);
-      if (shared) add(sum_.gates ? sum_.gates[token_] : 1, shared_run.template As<float>());
-      StoreRun(total, output.part.data, output.part.dtype, output.first + column, width() - column);
-    });
+    for (int r = 0; r < kRuns; ++r) {
+      // Before the norm or after it, the gain is common to all the terms.
+      if constexpr (kNorm) MultiplyRun(totals[r], Gain(r, true));
+      if (has_shared) Add(gate, kNorm ? shared_run(r) : first_shared, totals[r]);
+      StoreRun(totals[r], output.part.data, output.part.dtype, output.first + column(r), left(r));
+    }
   }
 
  private:
-  __device__ int width() const { return sum_.rows.width; }
+  __device__ static int column(int r) {
+    return ((blockIdx.y + r) * blockDim.x + threadIdx.x) * kRun;
+  }
+  __device__ int left(int r) const { return sum_.rows.width - column(r); }
 
-  __device__ static const Run* RunAt(const Matrix& matrix, std::int64_t row, int column) {
-    return reinterpret_cast<const Run*>(matrix.data) +
-           (row * StrideOf(matrix.width) + column) / kRun;
+  // Zeros for a negative row, and past the end.
+  __device__ uint4 Read(const Matrix& matrix, std::int64_t row, int r) const {
+    const auto* runs = reinterpret_cast<const uint4*>(matrix.data);
+    return row < 0 || left(r) <= 0
+               ? uint4{}
+               : __ldcs(runs + (row * StrideOf(sum_.rows.width) + column(r)) / kRun);
   }
 
-  __device__ void ApplyGain(FloatRun& run, int column) const {
-    if (pass_.output_gain == nullptr) return;
-    MultiplyRun(run, LoadPacket(pass_.output_gain + column, width() - column));
+  __device__ static FloatRun Widen(const uint4& run) {
+    return reinterpret_cast<const Run&>(run).template As<float>();
   }
 
-  // The whole warp calls `visit`, so a column can lie past the end.
-  template <typename Visitor>
-  __device__ void ForEachColumn(const Visitor& visit) const {
-    const int span = blockDim.x * kRun;
-    for (int first = blockIdx.y * span; first < width(); first += gridDim.y * span) {
-      visit(first + threadIdx.x * kRun);
-    }
+  __device__ static void Add(float weight, const uint4& run, FloatRun& total) {
+    const FloatRun y = Widen(run);
+#pragma unroll
+    for (int c = 0; c < kRun; ++c) total.at[c] = fmaf(weight, y.at[c], total.at[c]);
   }
 
-  // Calls `visit(i, run)` for those of the routes first + i that are not masked.
-  template <bool kNorm, typename Visitor>
-  __device__ void ForEachRoute(int first, int column, const Visitor& visit) const {
-    bool live[kInFlight];
-    uint4 runs[kInFlight];
+  // Device buffers are padded with zeros, so the last run can be read whole.
+  __device__ FloatRun Gain(int r, bool applies) const {
+    if (!applies || pass_.output_gain == nullptr || left(r) <= 0) return {1, 1, 1, 1, 1, 1, 1, 1};
+    return *reinterpret_cast<const FloatRun*>(pass_.output_gain + column(r));
+  }
+
+  // Folds the inverse RMS of the routes from `first` on into their weights.
+  __device__ void Normalize(const uint4 (&runs)[kInFlight][kRuns], int first) {
+    __shared__ float squares[kMaxTopK][kMostNormThreads / kWarpSize + 1];
+    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int row = __shfl_sync(kAllLanes, row_, first + i);
-      const auto* run = reinterpret_cast<const uint4*>(RunAt(sum_.rows, row, column));
-      live[i] = row >= 0 && column < width();
-      runs[i] = !live[i] ? uint4{} : kNorm ? *run : __ldcs(run);
-    }
+      float own = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (!live[i]) continue;
-      FloatRun y = reinterpret_cast<const Run&>(runs[i]).template As<float>();
-      if (kNorm && pass_.spec.gain_before_output_norm) ApplyGain(y, column);
-      visit(i, y);
+      for (int r = 0; r < kRuns; ++r) {
+        // Magnitudes, or the compiler would keep these values for the sum, in twice the registers.
+        constexpr unsigned kNoSigns = 0x7FFF7FFF;
+        const uint4& run = runs[i][r];
+        FloatRun y =
+            Widen({run.x & kNoSigns, run.y & kNoSigns, run.z & kNoSigns, run.w & kNoSigns});
+        MultiplyRun(y, Gain(r, pass_.spec.gain_before_output_norm));
+        for (const float value : y.at) own = fmaf(value, value, own);
+      }
+      own = WarpSum(own);
+      if (lane == 0) squares[first + i][threadIdx.x / kWarpSize] = own;
     }
+    __syncthreads();
+    if (lane < first || lane >= first + kInFlight) return;
+    float total = 0;
+#pragma unroll
+    for (int warp = 0; warp < kMostNormThreads / kWarpSize; ++warp) {
+      total += warp < blockDim.x / kWarpSize ? squares[lane][warp] : 0;
+    }
+    weight_ *= rsqrtf(__fdividef(total, sum_.rows.width) + pass_.spec.output_norm.epsilon);
   }
 
   const Pass& pass_;
@@ -128,6 +129,7 @@ class TokenSum {
 // By one block, once no product runs.
 __device__ void ClearPlan(const Pass& pass) {
   const auto clear = [](auto* first, int count, int stride = 1) {
+#pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) first[i * stride] = 0;
   };
   const Plan& plan = pass.plan;
@@ -141,8 +143,10 @@ __device__ void ClearPlan(const Pass& pass) {
   }
 }
 
-template <typename Element, bool kNorm>
-__global__ void __launch_bounds__(kNorm ? kMostNormThreads : kThreads)
+template <typename Element, bool kNorm, int kRuns>
+__global__ void __launch_bounds__(kNorm ? kMostNormThreads : kThreads, !kNorm       ? 8
+                                                                       : kRuns == 1 ? 2
+                                                                                    : 1)
     FinalizeKernel(const __grid_constant__ Pass pass, const __grid_constant__ Sum sum,
                    const __grid_constant__ RowMap outputs) {
   if (blockIdx.x == TokensOf(outputs)) {  // A block beyond the tokens.
@@ -151,30 +155,34 @@ __global__ void __launch_bounds__(kNorm ? kMostNormThreads : kThreads)
     return;
   }
   const MappedRow output(outputs);
-  TokenSum<Element> token(pass, sum, output.token);
+  TokenSum<Element, kNorm, kRuns> token(pass, sum, output.token);
   if (!sum.ends_batch) ReleaseNextKernel();
   AwaitPreviousKernel();
-  if constexpr (kNorm) token.Normalize();
-  token.template Write<kNorm>(output);
+  token.Write(output);
 }
 
 template <typename Element>
-auto KernelFor(bool norm) {
-  return norm ? FinalizeKernel<Element, true> : FinalizeKernel<Element, false>;
+void LaunchFor(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& chain) {
+  constexpr int kMostRuns = kMaxHiddenSize / kRun / kMostNormThreads;
+  const int runs = CeilDiv(sum.rows.width, kRun);
+  const int rows = TokensOf(outputs) + (sum.ends_batch && outputs.end_token == pass.tokens ? 1 : 0);
+  const auto launch = [&](auto kernel, int columns, int threads) {
+    Launch(kernel, {dim3(rows, columns), RoundUp(threads, kWarpSize)}, chain, pass, sum, outputs);
+  };
+  if (!sum.routed || !pass.spec.output_norm.enabled) {
+    launch(FinalizeKernel<Element, false, 1>, CeilDiv(runs, kThreads), kThreads);
+  } else if (runs <= kMostNormThreads) {
+    launch(FinalizeKernel<Element, true, 1>, 1, runs);
+  } else {
+    launch(FinalizeKernel<Element, true, kMostRuns>, 1, CeilDiv(runs, kMostRuns));
+  }
 }
 
 }  // namespace
 
 void LaunchFinalize(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& chain) {
-  const bool norm = sum.routed && pass.spec.output_norm.enabled;
-  const int runs = CeilDiv(sum.rows.width, kRun);
-  const bool clears = sum.ends_batch && outputs.end_token == pass.tokens;
-  const LaunchShape shape = {
-      dim3(TokensOf(outputs) + (clears ? 1 : 0), norm ? 1 : CeilDiv(runs, kThreads)),
-      norm ? std::min(RoundUp(runs, kWarpSize), kMostNormThreads) : kThreads};
-  Launch(pass.spec.compute_type == DType::kF16 ? KernelFor<__half>(norm)
-                                               : KernelFor<__nv_bfloat16>(norm),
-         shape, chain, pass, sum, outputs);
+  (pass.spec.compute_type == DType::kF16 ? LaunchFor<__half>
+                                         : LaunchFor<__nv_bfloat16>)(pass, sum, outputs, chain);
 }
 
 }  // namespace expertd::gpu

@@ -27,10 +27,7 @@ class Fp8WideMultiplier {
   template <typename Reader>
   EXPERTD_INLINE void Run(Reader& ring, const ProductWork& work, const Item& item,
                           const Activation& activation, const float* weight_of_row) const {
-    if (first_token_ >= Uniform(item.rows)) {
-      for (int step = 0; step < work.shape.steps; ++step) ring.TakeForLoads(), ring.FreeLatest();
-      return;
-    }
+    if (first_token_ >= Uniform(item.rows)) return ring.Skip(work.shape.steps);
     Sums sums;
     Accumulate(ring, work.shape.steps, sums);
     if (weight_of_row != nullptr) ApplyRowWeights(weight_of_row, item, sums);

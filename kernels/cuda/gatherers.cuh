@@ -32,7 +32,7 @@ struct ItemRows {
 // Those items have lower tickets, so running blocks hold them.
 template <Tile kTile>
 __device__ void AwaitUpItems(const ProductWork& work, const Item& item) {
-  const int needed = CeilDiv(work.awaited_pairs, kTile.pairs) * kTile.cluster;
+  const int needed = work.awaited_pairs * kTile.cluster;
   SpinUntil([&] { return needed == 0 || LoadAcquire(&work.progress[item.tile]) >= needed; });
 }
 
@@ -100,7 +100,7 @@ class QuantizingGatherer {
   using Four = Packet<__nv_bfloat16, kFp8Group / kWarpSize>;
 
  public:
-  static constexpr int kArrivals = 1;
+  static constexpr int kArrivals = kWarpSize;
   struct Shared {
     Four groups[kAhead + 1][kGatherers];
   };
@@ -157,7 +157,7 @@ class QuantizingGatherer {
         *reinterpret_cast<Packet<__nv_fp8_e4m3, 4>*>(target) = values.template As<__nv_fp8_e4m3>();
         if (lane == 0) ring.scales[stage_.index].tokens[row] = scale.value;
       }
-      ring.full[stage_.index].ArriveAsWarp();
+      ring.full[stage_.index].Arrive();
     }
     first_step_ -= steps;
   }

@@ -28,6 +28,7 @@ class BlockMultiplier {
                           const Activation& activation, const float* weight_of_row) {
     typename Finisher::Sums sums;
     Finisher epilogue(work, item, first_block_, sums);
+    if (!kFp8 && !epilogue.has_outputs()) return ring.Skip(work.shape.steps);
     epilogue.Prefetch();
     Accumulate<8, kTile.tokens>(ring, epilogue.rows(), work.shape.steps, sums);
     if (epilogue.has_outputs()) epilogue.Finish(activation, weight_of_row);

@@ -92,6 +92,21 @@ absl::Status Pipeline::Run(std::int32_t* ids, float* weights) {
   return Check(chain_.error, "to run a layer");
 }
 
+absl::Status Pipeline::RunAlone(Stage stage) {
+  pass_.logits = scratch_.logits;
+  if (stage == Stage::kRouter) {
+    LaunchRouter(pass_, scratch_.x.plain, nullptr, chain_);
+  } else if (stage == Stage::kTopK) {
+    pass_.ids = pass_.plan.token_of_row;
+    pass_.weights = pass_.plan.weights;
+    pass_.held = {};  // So that nothing is counted.
+    LaunchSelect(pass_, chain_);
+  } else {
+    Finalize();
+  }
+  return Check(chain_.error, "to run a stage");
+}
+
 void Pipeline::Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work) {
   for (const Product taker : takers) {
     if (!runs_[taker]) continue;
@@ -113,7 +128,9 @@ void Pipeline::Route() {
     Prepare({r}, {}, {.norm = spec().router.input_norm, .inverse_rms = scratch_.inverse_rms});
     LaunchRouter(pass_, r, scratch_.inverse_rms, chain_);
   }
-  if (pass_.regime != Regime::kFew) LaunchPlan(pass_, chain_);
+  if (pass_.regime == Regime::kFew) return;
+  LaunchSelect(pass_, chain_);
+  LaunchPlace(pass_, chain_);
 }
 
 ProductWork Pipeline::WorkFor(Product product, const Operand& input, const Matrix& output) const {
@@ -142,6 +159,12 @@ void Pipeline::Multiply(std::initializer_list<ProductWork> products) {
       .next_ticket =
           &pass_.plan.next_tickets[std::ptrdiff_t{kCounterStride} * product_launches_++]};
   std::ranges::copy(products, list.products.begin());
+  for (ProductWork& work : std::span(list.products).first(list.count)) {
+    const int matrices = work.routed ? std::min(pass_.tokens * kind().top_k, pass_.held.count) : 1;
+    const bool halve =
+        list.regime == Regime::kFew && matrices * work.shape.pairs <= chain_.sm_count;
+    work.item_pairs = halve ? 1 : TileOf(format, list.regime).pairs;
+  }
   const auto plain = spec().compute_type == DType::kF16 ? LaunchF16Products : LaunchBf16Products;
   (IsFp8(format)              ? LaunchFp8Products
    : format == Format::kMxfp4 ? LaunchMxfp4Products

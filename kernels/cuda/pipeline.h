@@ -23,6 +23,11 @@ class Pipeline {
   // From there to the segments' outputs. `ids` and `weights` stand in for their own: see Pass.
   absl::Status Run(std::int32_t* ids, float* weights);
 
+  // For benchmarks: repeats one stage on what the scratch memory holds, and disturbs no later
+  // batch.
+  enum class Stage : std::uint8_t { kRouter, kTopK, kFinalize };
+  absl::Status RunAlone(Stage stage);
+
  private:
   const LayerSpec& spec() const { return pass_.spec; }
   const BatchKind& kind() const { return pass_.kind; }

@@ -4,10 +4,11 @@
 // what gives a token the same bits in any batch.
 //
 // A block has four roles, joined by a ring of items and a ring of stages:
-//   the scheduler   draws tickets, and fetches weights with bulk copies;
+//   the loader      fetches weights with bulk copies;
 //   the gatherers   fetch the tokens' rows, once the up items that make them have finished;
 //   the multipliers (several warpgroups) run the product and store its results;
 //   the announcer   tells other blocks that an up item is stored, sparing multipliers the fence.
+// The loader or the announcer also draws the items.
 // Weights never wait for activations, so a down item's weights arrive while its inputs are made.
 //
 // A weight format supplies `kFormat` and a `Multiplier`: see multiplier.cuh and plain_format.cuh.
@@ -25,9 +26,11 @@ template <typename Weights, Regime kRegime>
 struct ProductBlock {
   static constexpr Tile kTile = TileOf(Weights::kFormat, kRegime);
   static constexpr bool kFew = kRegime == Regime::kFew;
+  static constexpr bool kWide = kRegime >= Regime::kWide;
   static constexpr bool kFp8 = IsFp8(Weights::kFormat);
   static constexpr int kPairBytes = 2 * BlockBytes(Weights::kFormat);
   static constexpr int kMultiplierWarps = 4 * kTile.groups;
+  static constexpr int kMultipliers = kMultiplierWarps * kWarpSize;
   static constexpr int kThreads = (1 + kTile.groups) * kWarpgroupSize;
   using Gatherer =
       std::conditional_t<kFp8 && !StoresFp8(Weights::kFormat, kTile), QuantizingGatherer<kTile>,
@@ -37,7 +40,7 @@ struct ProductBlock {
   using Ring = StageRing<Weights::kFormat, kTile,
                          222 * 1024 - sizeof(OwnPlan) - sizeof(typename Gatherer::Shared)>;
   // More than the stages, so that a cluster's first block cannot lap the second's tickets.
-  static constexpr int kItems = kTile.cluster > 1 ? Ring::kStages + 1 : 4;
+  static constexpr int kItems = kTile.cluster > 1 ? Ring::kStages + 2 : 4;
   using Multiplier = Weights::template Multiplier<kTile>;
   static_assert(kTile.tokens >= kFewTokens);
   static_assert(kTile.cluster == 1 || kTile.cluster == kTile.pairs, "each block fetches a pair");
@@ -75,45 +78,70 @@ struct ProductBlock {
     }
     if (i < kItems) {
       item_posted[i].Init(1);
-      item_stored[i].Init(kMultiplierWarps);
-      item_free[i].Init(1);
+      item_stored[i].Init(kMultipliers);
+      item_free[i].Init(2 + kGatherers + kMultipliers);
       ticket_sent[i].Init(1);
     }
-    if (i == 0) planned.Init(kMultiplierWarps);
+    if (i == 0) planned.Init(kMultipliers);
     FenceAsyncProxy();
   }
 
-  // Also waits for the slot. A cluster's first block draws for both.
-  EXPERTD_INLINE int DrawTicket(const ProductList& list, Cursor slot) {
-    const bool draws = kTile.cluster == 1 || ClusterRank() == 0;
-    const int ticket = draws ? atomicAdd(list.next_ticket, 1) : 0;
-    item_free[slot.index].Wait(slot.parity ^ 1);
-    if (kTile.cluster == 1) return ticket;
-    Barrier& sent = ticket_sent[slot.index];
-    if (draws) return sent.Send(1, &tickets[slot.index], ticket), ticket;
-    sent.ArriveExpecting(sizeof ticket);
-    sent.Wait(slot.parity);
-    return tickets[slot.index];
-  }
+  // Draws tickets and posts their items, for one thread.
+  class Dealer {
+   public:
+    EXPERTD_INLINE Dealer(ProductBlock& block, const Pass& pass, const ProductList& list)
+        : block_(block), list_(list), finder_(list, pass.tokens, block.PlanOf(pass)) {}
 
-  // One thread.
-  EXPERTD_INLINE void Schedule(const Pass& pass, const ProductList& list) {
-    ItemFinder<kTile> finder(list, pass.tokens, PlanOf(pass));
-    const auto await_plan = [&] { kFew ? planned.Wait(0) : AwaitPreviousKernel(); };
+    EXPERTD_INLINE void PostNext() {
+      if (ended_) return;
+      const auto await_plan = [&] { kFew ? block_.planned.Wait(0) : AwaitPreviousKernel(); };
+      const Item item = finder_.has_its_share() ? Item{} : finder_.Find(DrawTicket(), await_plan);
+      block_.item_free[slot_.index].Wait(slot_.parity ^ 1);
+      block_.items[slot_.index] = item;
+      block_.item_posted[slot_.index].Arrive();
+      slot_.Advance(kItems);
+      ended_ = item.matrix == nullptr;
+    }
+
+   private:
+    // A cluster's first block draws for both.
+    EXPERTD_INLINE int DrawTicket() {
+      if (kTile.cluster == 1) return atomicAdd(list_.next_ticket, 1);
+      Barrier& sent = block_.ticket_sent[slot_.index];
+      int& place = block_.tickets[slot_.index];
+      if (ClusterRank() == 0) {
+        const int ticket = atomicAdd(list_.next_ticket, 1);
+        sent.Send(1, &place, ticket);
+        return ticket;
+      }
+      sent.ArriveExpecting(sizeof place);
+      sent.Wait(slot_.parity);
+      return place;
+    }
+
+    ProductBlock& block_;
+    const ProductList& list_;
+    ItemFinder<kTile> finder_;
+    Cursor slot_;
+    bool ended_ = false;
+  };
+
+  // One thread. A deep ring hides the time to find an item, and drawing late balances the blocks.
+  EXPERTD_INLINE void Load(const Pass& pass, const ProductList& list) {
+    Dealer dealer(*this, pass, list);
     Cursor stage;
     for (Cursor slot;; slot.Advance(kItems)) {
-      const Item item = finder.Find(DrawTicket(list, slot), await_plan);
-      items[slot.index] = item;
-      item_posted[slot.index].Arrive();
+      kWide ? item_posted[slot.index].Wait(slot.parity) : dealer.PostNext();
+      const Item item = items[slot.index];
+      item_free[slot.index].Arrive();
       if (item.matrix == nullptr) return;
-
       const PackedShape& shape = list.products[item.product].shape;
       const int steps = shape.steps;
       const auto* scales = reinterpret_cast<const StepScales*>(item.matrix + shape.scales_offset);
       const std::uint64_t policy = CachePolicy(item.sole_reader);
       for (int step = 0; step < steps; ++step, stage.Advance(Ring::kStages)) {
         Barrier& full = ring.full[stage.index];
-        ring.free[stage.index].Wait(stage.parity ^ 1);
+        ring.free[stage.index].template Wait<kTile.cluster>(stage.parity ^ 1);
         full.ArriveExpecting(item.pairs * (kPairBytes + (kFp8 ? sizeof(StepScales) : 0)));
 #pragma unroll
         for (int p = 0; p < kTile.pairs; ++p) {
@@ -131,7 +159,7 @@ struct ProductBlock {
     }
   }
 
-  // Calls `visit` with each item that the scheduler posts, its product, and its place in the ring.
+  // Calls `visit` with each item that is posted, its product, and its place in the ring.
   template <bool kWholeWarp = true, typename Visitor>
   EXPERTD_INLINE void ForEachItem(const ProductList& list, const Visitor& visit) {
     AwaitPreviousKernel();
@@ -141,17 +169,22 @@ struct ProductBlock {
       const int product = item.matrix == nullptr ? -1 : item.product;
       const int uniform_product = kWholeWarp ? Uniform(product) : product;
       if (uniform_product < 0) return;
+      if (kFew && list.products[uniform_product].routed) planned.Wait(0);
       visit(item, list.products[uniform_product], slot);
+      item_free[slot.index].Arrive();
     }
   }
 
-  // One thread.
-  EXPERTD_INLINE void Announce(const ProductList& list) {
+  // One thread. Wide tiles' rings are shallow, so it keeps an item posted beyond the running one.
+  EXPERTD_INLINE void Announce(const Pass& pass, const ProductList& list) {
+    Dealer dealer(*this, pass, list);
+#pragma unroll 1
+    for (int i = 0; kWide && i < 2; ++i) dealer.PostNext();
     ForEachItem<false>(list, [&](const Item& item, const ProductWork& work, Cursor slot) {
       Barrier& stored = item_stored[slot.index];
-      kFew ? stored.Wait(slot.parity) : stored.WaitAsleep(slot.parity);
-      if (work.activated) IncrementRelease(&work.progress[item.tile]);
-      item_free[slot.index].Arrive();
+      kFew&& work.activated ? stored.Wait(slot.parity) : stored.WaitAsleep(slot.parity);
+      if (work.activated) AddRelease(&work.progress[item.tile], item.pairs);
+      if (kWide) dealer.PostNext();
     });
   }
 
@@ -165,10 +198,9 @@ struct ProductBlock {
   }
 
   EXPERTD_INLINE void MakePlan(const Pass& pass) {
-    constexpr int kMultipliers = kMultiplierWarps * kWarpSize;
     own_plan.template Make<kMultipliers>(pass, threadIdx.x - kWarpgroupSize);
-    planned.ArriveAsWarp();
-    if (blockIdx.x == 0) __threadfence(), SyncSome<kMultipliers>();
+    planned.Arrive();
+    if (BlockPlan::Reports()) __threadfence(), SyncSome<kMultipliers>();
   }
 
   EXPERTD_INLINE void Multiply(const Pass& pass, const ProductList& list) {
@@ -184,7 +216,7 @@ struct ProductBlock {
                   const bool weighted = work.routed && work.activated && pass.spec.weight_on_input;
                   multiplier.Run(reader, work, item, pass.spec.activation,
                                  weighted ? PlanOf(pass).weight_of_row : nullptr);
-                  item_stored[slot.index].ArriveAsWarp();
+                  item_stored[slot.index].Arrive();
                 });
   }
 };
@@ -193,7 +225,6 @@ template <typename Weights, Regime kRegime>
 __global__ void __launch_bounds__(ProductBlock<Weights, kRegime>::kThreads, 1)
     ProductKernel(const __grid_constant__ Pass pass, const __grid_constant__ ProductList list) {
   using Block = ProductBlock<Weights, kRegime>;
-  constexpr bool kWide = kRegime >= Regime::kWide;
   extern __shared__ __align__(1024) std::byte shared_memory[];
   // Hiding the address keeps the compiler from working it out again in every step.
   Block& block =
@@ -204,18 +235,18 @@ __global__ void __launch_bounds__(ProductBlock<Weights, kRegime>::kThreads, 1)
 
   // Wide tiles' multipliers borrow registers. FP8's gatherers have fewer rows, and can lend more.
   if (warp >= 4) {
-    if constexpr (kWide) GrowRegisters<Block::kFp8 ? 224 : 216>();
+    if constexpr (Block::kWide) GrowRegisters<Block::kFp8 ? 224 : 216>();
     block.Multiply(pass, list);
     if (Block::kTile.cluster > 1)
       SyncCluster();  // The other block may still be freeing stages here.
   } else {
-    if constexpr (kWide) ShrinkRegisters<Block::kFp8 ? 56 : 72>();
+    if constexpr (Block::kWide) ShrinkRegisters<Block::kFp8 ? 56 : 72>();
     if (warp >= 4 - kGatherers / kWarpSize) {
       block.Gather(pass, list);
     } else if (threadIdx.x == 0) {
-      block.Schedule(pass, list);
+      block.Load(pass, list);
     } else if (threadIdx.x == kWarpSize) {
-      block.Announce(list);
+      block.Announce(pass, list);
     }
   }
 }

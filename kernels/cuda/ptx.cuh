@@ -22,15 +22,8 @@ __device__ inline void ReleaseNextKernel() { asm volatile("griddepcontrol.launch
 // Returns once the stream's previous kernel has finished and its writes are visible.
 __device__ inline void AwaitPreviousKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Null is ignored.
-__device__ inline void PrefetchToL2(const void* base, int offset_bytes) {
-  if (base == nullptr) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(base) + offset_bytes));
-}
-
-__device__ inline void PrefetchToL1(const void* base, int offset_bytes) {
-  if (base == nullptr) return;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(base) + offset_bytes));
+__device__ inline void PrefetchToL2(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
 // Both must be multiples of 16.
@@ -44,6 +37,7 @@ __device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 
 // For what a running block is sure to bring about. The bound turns a bug into an error.
 template <typename Condition>
 __device__ void SpinUntil(const Condition& holds) {
+#pragma unroll 1
   for (int polls = 0; !holds(); ++polls) {
     if (polls == 1 << 26) __trap();
   }
@@ -94,13 +88,15 @@ class Barrier {
   template <int kCluster = 1>
   __device__ void ArriveAsWarp() {
     __syncwarp();
-    const int lane = threadIdx.x % kWarpSize;
-    if (lane >= kCluster) return;
-    if constexpr (kCluster == 1) {
-      Arrive();
-    } else {
-      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(AddressIn(lane, address()))
-                   : "memory");
+    if (threadIdx.x % kWarpSize != 0) return;
+    Arrive();
+    if constexpr (kCluster == 2) {
+      // A full release to the cluster would wait for this warp's global stores too.
+      asm volatile(
+          "fence.release.sync_restrict::shared::cta.cluster;\n"
+          "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(
+              AddressIn(ClusterRank() ^ 1, address()))
+          : "memory");
     }
   }
 
@@ -126,13 +122,19 @@ class Barrier {
   }
 
   // Returns once the phase of this parity is complete. A new barrier counts as having completed 1.
+  template <int kCluster = 1>
   __device__ void Wait(int parity) {
-    asm volatile(
-        "{\n.reg .pred done;\nretry:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
+#define EXPERTD_WAIT(SCOPE)                                                               \
+  asm volatile("{\n.reg .pred done;\nretry:\nmbarrier.try_wait.parity.acquire." SCOPE     \
+               ".shared::cta.b64 done, [%0], %1;\n@!done bra retry;\n}" ::"r"(address()), \
+               "r"(parity)                                                                \
+               : "memory")
+    if constexpr (kCluster == 1) {
+      EXPERTD_WAIT("cta");
+    } else {
+      EXPERTD_WAIT("cluster");
+    }
+#undef EXPERTD_WAIT
   }
 
   // Wait, for a thread that would otherwise spin for long and take turns from the others.
@@ -228,8 +230,8 @@ __device__ void AwaitAsyncCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-__device__ inline void IncrementRelease(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+__device__ inline void AddRelease(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
 __device__ inline int LoadAcquire(const int* counter) {

@@ -1,6 +1,6 @@
 // The router's logits.
 //
-// The reduction is split in eight: part p sums steps p, p + 8, ..., and the parts are then added in
+// The reduction is split into eight runs of steps, whose sums are then added in
 // order. Both kernels do just that, sixteen terms to an instruction, so a logit's bits do not
 // depend on T.
 #include "kernels/cuda/launch.cuh"
@@ -17,15 +17,20 @@ struct Operands {
   const float* inverse_rms;
 };
 
-__device__ void StoreLogit(const Pass& pass, const Operands& operands, int token, int expert,
-                           float sum) {
-  if (token >= pass.tokens || expert >= pass.router_shape.rows) return;
-  const bool biased = pass.router_bias != nullptr && expert < pass.spec.num_experts;
-  const float factor =
-      pass.spec.router.logit_scale * (operands.inverse_rms ? operands.inverse_rms[token] : 1);
-  const float logit = fmaf(sum, factor, biased ? pass.router_bias[expert] : 0);
-  pass.logits[token * pass.router_shape.rows + expert] =
-      logit == 0 ? -0.0F : logit;  // See few_logits.
+__device__ float FactorOf(const Pass& pass, const Operands& operands, int token) {
+  const bool normed = operands.inverse_rms != nullptr && token < pass.tokens;
+  return pass.spec.router.logit_scale * (normed ? operands.inverse_rms[token] : 1);
+}
+
+__device__ float BiasOf(const Pass& pass, int expert) {
+  return pass.router_bias != nullptr && expert < pass.spec.num_experts ? pass.router_bias[expert]
+                                                                       : 0;
+}
+
+// Never positive zero: see Plan::few_logits.
+__device__ float Logit(float sum, float factor, float bias) {
+  const float logit = fmaf(sum, factor, bias);
+  return logit == 0 ? -0.0F : logit;
 }
 
 // A lane's quarter of one step of one row, straight from global memory. Both operands shuffle each
@@ -48,30 +53,33 @@ template <typename Element, int kRuns>
 __global__ void __launch_bounds__(kParts* kWarpSize, 1)
     WarpRouterKernel(const __grid_constant__ Pass pass, Operands operands) {
   constexpr int kExperts = kRuns == 1 ? 8 : 16;  // Half the rows make twice the blocks.
-  constexpr int kInFlight = kRuns == 1 ? 8 : 4;
+  constexpr int kInFlight = 4;
   __shared__ float parts[kParts][8 * kRuns][kExperts];
   ReleaseNextKernel();
   const RouterShape& shape = pass.router_shape;
   const int row_bytes = 2 * shape.stride;
   const int steps = row_bytes / kStepBytes;
   const int part = Uniform(threadIdx.x / kWarpSize);
+  const int run = CeilDiv(steps, kParts);
+  const int end = min((part + 1) * run, steps);
   const int group = threadIdx.x % kWarpSize / 4;
   const int first_token = blockIdx.y * 8 * kRuns;
   const int first_expert = blockIdx.x * kExperts;
   if (threadIdx.x == 0 && blockIdx.y == 0) {
     PrefetchBulkToL2(pass.router + first_expert * row_bytes, kExperts * row_bytes);
-    PrefetchToL1(pass.router_bias, first_expert * sizeof(float));
   }
+  const int expert = first_expert + threadIdx.x % kExperts;
+  const float bias = BiasOf(pass, expert);
 
   float sums[kRuns][4] = {};
   for (int term = 0; term < shape.terms; ++term) {
-    for (int first = part; first < steps; first += kParts * kInFlight) {
+    for (int first = part * run; first < end; first += kInFlight) {
       Fragment w[kInFlight][kExperts / 8];
       Fragment x[kInFlight][kRuns];
 #pragma unroll
       for (int s = 0; s < kInFlight; ++s) {
-        const int step = first + s * kParts;
-        if (step >= steps) break;
+        const int step = first + s;
+        if (step >= end) break;
 #pragma unroll
         for (int i = 0; i < kExperts / 8; ++i) {
           w[s][i].Load(pass.router + shape.OffsetOf(term, first_expert + 8 * i + group, 0) +
@@ -86,7 +94,7 @@ __global__ void __launch_bounds__(kParts* kWarpSize, 1)
       }
 #pragma unroll
       for (int s = 0; s < kInFlight; ++s) {
-        if (first + s * kParts >= steps) break;
+        if (first + s >= end) break;
 #pragma unroll
         for (int i = 0; i < kProductsPerStep * kRuns; ++i) {
           const uint2 top = w[s][0].fours[i / kRuns];
@@ -99,8 +107,8 @@ __global__ void __launch_bounds__(kParts* kWarpSize, 1)
   }
 #pragma unroll
   for (int i = 0; i < kRuns * kExperts / 4; ++i) {
-    const int run = i % kRuns, sum = i / kRuns;
-    parts[part][8 * run + threadIdx.x % 4 * 2 + sum % 2][sum / 2 * 8 + group] = sums[run][sum];
+    const int j = i % kRuns, sum = i / kRuns;
+    parts[part][8 * j + threadIdx.x % 4 * 2 + sum % 2][sum / 2 * 8 + group] = sums[j][sum];
   }
   __syncthreads();
 
@@ -109,7 +117,9 @@ __global__ void __launch_bounds__(kParts* kWarpSize, 1)
     float sum = 0;
 #pragma unroll
     for (const auto& of_part : parts) sum += of_part[i / kExperts][i % kExperts];
-    StoreLogit(pass, operands, first_token + i / kExperts, first_expert + i % kExperts, sum);
+    const int token = first_token + i / kExperts;
+    if (token >= pass.tokens) break;
+    pass.logits[token * shape.rows + expert] = Logit(sum, FactorOf(pass, operands, token), bias);
   }
   AwaitPreviousKernel();
 }
@@ -118,7 +128,7 @@ __global__ void __launch_bounds__(kParts* kWarpSize, 1)
 template <int kSide>
 struct TileRouter {
   static constexpr int kThreads = 2 * kSide;
-  static constexpr int kStages = 6;
+  static constexpr int kStages = 768 / kSide;
   static constexpr int kAhead = kStages - 2;
   struct alignas(1024) Stage {
     std::byte tokens[kSide][kStepBytes];
@@ -129,33 +139,52 @@ struct TileRouter {
   struct Position {
     // Gives whether that ended a part.
     __device__ bool Advance(int steps, int terms) {
-      if ((step += kParts) < steps) return false;
-      if (++term == terms) term = 0, ++part;
-      step = part;
+      const int run = CeilDiv(steps, kParts);
+      if (++step < min(first + run, steps)) return false;
+      if (++term == terms) term = 0, first += run;
+      step = first;
       return term == 0;
     }
 
-    int part = 0;
+    int first = 0;  // The part's first step.
     int term = 0;
     int step = 0;
   };
 
-  __device__ static void Copy(const Pass& pass, const std::byte* input, Position at, Stage& stage) {
-    const RouterShape& shape = pass.router_shape;
-    const std::int64_t row_bytes = 2 * shape.stride;
-    const int column = at.step * kStepBytes + threadIdx.x % 8 * 16;
+  // One thread's part in filling the stages. Rows past the end repeat the last.
+  class Copier {
+   public:
+    __device__ Copier(const Pass& pass, const std::byte* input) : shape_(pass.router_shape) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = threadIdx.x / 8 + i * kThreads / 8;
-      const int token = blockIdx.y * kSide + row;
-      const int expert = blockIdx.x * kSide + row;
-      const int offset = SwizzledOffset(row, threadIdx.x % 8);
-      CopyAsyncIf<16>(token < pass.tokens, SharedAddress(stage.tokens) + offset,
-                      input + token * row_bytes + column);
-      CopyAsyncIf<16>(expert < pass.spec.num_experts, SharedAddress(stage.experts) + offset,
-                      pass.router + shape.OffsetOf(at.term, expert, column));
+      for (int i = 0; i < kTurns; ++i) {
+        const int row = threadIdx.x / 8 + i * kSide / kTurns;
+        const std::int64_t token = min(blockIdx.y * kSide + row, pass.tokens - 1);
+        const int expert = min(blockIdx.x * kSide + row, shape_.rows - 1);
+        tokens_[i] = input + token * 2 * shape_.stride + threadIdx.x % 8 * 16;
+        experts_[i] = pass.router + shape_.OffsetOf(0, expert, threadIdx.x % 8 * 16);
+      }
     }
-  }
+
+    __device__ void Copy(Position at, Stage& stage) const {
+      const unsigned token_offset = at.step * kStepBytes;
+      const unsigned expert_offset = shape_.OffsetOf(at.term, 0, 0) + 8 * token_offset;
+      const int first = SwizzledOffset(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        CopyAsyncIf<16>(true, SharedAddress(stage.tokens[i * kSide / kTurns]) + first,
+                        tokens_[i] + token_offset);
+        CopyAsyncIf<16>(true, SharedAddress(stage.experts[i * kSide / kTurns]) + first,
+                        experts_[i] + expert_offset);
+      }
+    }
+
+   private:
+    static constexpr int kTurns = 8 * kSide / kThreads;
+
+    const RouterShape& shape_;
+    const std::byte* tokens_[kTurns];
+    const std::byte* experts_[kTurns];
+  };
 };
 
 template <typename Element, int kSide>
@@ -169,10 +198,11 @@ __global__ void __launch_bounds__(TileRouter<kSide>::kThreads, 1)
   const int terms = pass.router_shape.terms;
   const int warp = Uniform(threadIdx.x / kWarpSize);
   typename Router::Position copied, summed;
-  int turns_copied = 0;
+  const typename Router::Copier copier(pass, operands.input);
+  unsigned turns_copied = 0;
   const auto copy_next = [&] {
     if (turns_copied < steps * terms) {
-      Router::Copy(pass, operands.input, copied, stages[turns_copied++ % Router::kStages]);
+      copier.Copy(copied, stages[turns_copied++ % Router::kStages]);
       copied.Advance(steps, terms);
     }
     CommitAsyncCopies();
@@ -180,7 +210,7 @@ __global__ void __launch_bounds__(TileRouter<kSide>::kThreads, 1)
   for (int i = 0; i < Router::kAhead; ++i) copy_next();
 
   Accumulator total = {};
-  for (int turn = 0; turn < steps * terms;) {
+  for (unsigned turn = 0; turn < steps * terms;) {
     Accumulator part[1];
     Clear(part);
     do {
@@ -200,12 +230,18 @@ __global__ void __launch_bounds__(TileRouter<kSide>::kThreads, 1)
   }
 
   AwaitPreviousKernel();
+  const int token = blockIdx.y * kSide + 16 * warp + threadIdx.x % kWarpSize / 4;
+  const float factors[2] = {FactorOf(pass, operands, token), FactorOf(pass, operands, token + 8)};
+  const int rows = pass.router_shape.rows;
 #pragma unroll
-  for (int i = 0; i < kSide / 2; ++i) {
-    const int j = i / 4, half = i / 2 % 2, c = i % 2;
-    StoreLogit(pass, operands,
-               blockIdx.y * kSide + 16 * warp + 8 * half + threadIdx.x % kWarpSize / 4,
-               blockIdx.x * kSide + 8 * j + threadIdx.x % 4 * 2 + c, total.at[j][half][c]);
+  for (int i = 0; i < kSide / 4; ++i) {
+    const int j = i / 2, half = i % 2;
+    const int expert = blockIdx.x * kSide + 8 * j + threadIdx.x % 4 * 2;
+    const float2 two = {Logit(total.at[j][half][0], factors[half], BiasOf(pass, expert)),
+                        Logit(total.at[j][half][1], factors[half], BiasOf(pass, expert + 1))};
+    if (token + 8 * half < pass.tokens && expert < rows) {
+      *reinterpret_cast<float2*>(&pass.logits[(token + 8 * half) * rows + expert]) = two;
+    }
   }
 }
 
@@ -229,7 +265,7 @@ void LaunchFor(const Pass& pass, const Operands& operands, Chain& chain) {
     Launch(WarpRouterKernel<Element, 1>, {grid(8, 8), kParts * kWarpSize}, chain, pass, operands);
   } else if (waves(grid(16, 32)) <= 2) {
     Launch(WarpRouterKernel<Element, 4>, {grid(16, 32), kParts * kWarpSize}, chain, pass, operands);
-  } else if (waves(grid(64, 64)) <= 2) {
+  } else if (waves(grid(64, 64)) <= 1) {
     by_tiles.template operator()<64>();
   } else {
     by_tiles.template operator()<128>();

@@ -53,6 +53,13 @@ struct StageRing {
       return ring_.stages[latest_];
     }
 
+    __device__ void Skip(int stages) {
+      for (; stages > 0; --stages) {
+        if constexpr (kStages > 8) ring_.full[next_.index].WaitAsleep(next_.parity);
+        TakeForLoads(), FreeLatest();
+      }
+    }
+
     __device__ const Scales& scales() const { return ring_.scales[latest_]; }
     __device__ void FreePrevious() { ring_.free[previous_].template ArriveAsWarp<kTile.cluster>(); }
     __device__ void FreeLatest() { ring_.free[latest_].template ArriveAsWarp<kTile.cluster>(); }

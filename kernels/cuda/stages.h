@@ -47,7 +47,7 @@ struct Plan {
   ExpertRows* tiles = nullptr;     // [most tiles]
   int* num_tiles = nullptr;        // [1]
   // The rest is zero between batches.
-  // The up items that have finished, by tile, of the routed experts and of the shared one.
+  // The up pairs that have finished, by tile, of the routed experts and of the shared one.
   int* routed_progress = nullptr;
   int* shared_progress = nullptr;
   int* slots_of_expert = nullptr;  // [E, kCounterStride]
@@ -136,8 +136,9 @@ void LaunchRowWork(const RowWork& work, int tokens, Chain& chain);
 // The router's input, which must be complete before the chain starts, to logits.
 void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain);
 
-// Logits, or the caller's routes, to the plan. Not needed in Regime::kFew.
-void LaunchPlan(const Pass& pass, Chain& chain);
+// Logits, or the caller's routes, to the plan, in two steps. Not needed in Regime::kFew.
+void LaunchSelect(const Pass& pass, Chain& chain);
+void LaunchPlace(const Pass& pass, Chain& chain);
 
 // output = activation(row_weight * matrix * input + bias), for all tokens or by the plan. The input
 // of a routed product has a row for each token if it is activated, and otherwise for each slot.
@@ -148,8 +149,8 @@ struct ProductWork {
   Matrix output;
   bool routed = false;
   bool activated = false;
-  // By tile. An activated product counts its finished items here. The next awaits those of a
-  // product with `awaited_pairs`.
+  int item_pairs = 0;  // The tile's, or fewer if that spreads the work better.
+  // By tile. An activated product counts its finished pairs here, and the next awaits them.
   int* progress = nullptr;
   int awaited_pairs = 0;
 };

@@ -1,7 +1,6 @@
 // The shapes of the products' work items, and the choice among them.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "kernels/formats.h"
@@ -39,7 +38,7 @@ constexpr Tile TileOf(Format format, Regime regime) {
   // Two pairs give the 128 activations that share an FP8 scale.
   if (IsFp8(format)) return pick(kFewTile, {2, 32, 2}, {2, 128, 2, 64});
   // Decoding needs more warps to hide its latency.
-  if (format == Format::kMxfp4) return pick(kFewTile, {2, 32, 4}, {2, 160, 2});
+  if (format == Format::kMxfp4) return pick({2, kFewTokens, 4}, {2, 32, 4}, {2, 160, 2});
   return pick(kFewTile, {1, 64, 2}, {2, 160, 2});
 }
 
@@ -51,9 +50,7 @@ constexpr bool StoresFp8(Format format, const Tile& tile) {
 
 // Narrow tiles serve while the average expert fills no more than three quarters of one.
 constexpr Regime RegimeOf(Format format, int slots, int experts) {
-  // Twins idle when one of them gets fewer granules.
-  const Tile tile = TileOf(format, Regime::kWide);
-  if (slots > std::max(tile.tokens, 6 * tile.granule) * experts) return Regime::kTwin;
+  if (slots > TileOf(format, Regime::kWide).tokens * experts) return Regime::kTwin;
   const bool wide = 4 * slots > 3 * TileOf(format, Regime::kNarrow).tokens * experts;
   return wide ? Regime::kWide : Regime::kNarrow;
 }

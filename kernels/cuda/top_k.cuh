@@ -1,4 +1,7 @@
 // One token's experts and weights from its logits, across one warp.
+//
+// For a few tokens this code runs once, from a cold instruction cache, where every branch taken is
+// a trip to L2. So it selects where it could branch.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +14,7 @@ namespace expertd::gpu {
 // An integer that orders as the value does, with NaN below every number and 0 left free.
 __device__ inline std::uint32_t RankKey(float value) {
   const std::uint32_t bits = __float_as_uint(value + 0.0F);  // Makes -0 tie with 0.
-  if (isnan(value)) return 1;
-  return bits >> 31 ? ~bits : bits | 0x80000000U;
+  return isnan(value) ? 1 : bits ^ (static_cast<std::int32_t>(bits) >> 31 | 0x80000000U);
 }
 
 __device__ inline float ValueOfKey(std::uint32_t key) {
@@ -28,19 +30,20 @@ class TokenRouter {
   // With `weighs`, it must be able to give scores.
   __device__ TokenRouter(const Pass& pass, const float* logits, bool weighs)
       : pass_(pass), router_(pass.spec.router), logits_(logits) {
-    std::uint32_t largest = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = ExpertAt(i) < pass.spec.num_experts ? RankKey(logits_[ExpertAt(i)]) : 0;
-      largest = max(largest, keys_[i]);
+      const std::uint32_t key = RankKey(logits_[min(ExpertAt(i), last_expert())]);
+      keys_[i] = ExpertAt(i) <= last_expert() ? key : 0;
     }
-    const bool scores = weighs || router_.has_selection_bias || router_.uses_groups();
+    const bool scores = (weighs && !router_.softmax_of_chosen()) || router_.has_selection_bias ||
+                        router_.uses_groups();
     if (router_.scoring != Scoring::kSoftmax || !scores) return;
+    std::uint32_t largest = 0;
+    for (const std::uint32_t key : keys_) largest = max(largest, key);
     largest_ = ValueOfKey(__reduce_max_sync(kAllLanes, largest));
     float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) sum += keys_[i] ? expf(ValueOfKey(keys_[i]) - largest_) : 0;
-    inverse_sum_ = 1 / WarpSum(sum);
+    for (const std::uint32_t key : keys_) sum += key ? Exp(ValueOfKey(key) - largest_) : 0;
+    inverse_sum_ = Reciprocal(WarpSum(sum));
   }
 
   // The k-th best expert, or kNoExpert from lane K on. Call it once.
@@ -49,13 +52,16 @@ class TokenRouter {
     if (pass_.selection_bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        if (keys_[i]) keys_[i] = BiasedKey(ValueOfKey(keys_[i]), ExpertAt(i));
+        const float bias = pass_.selection_bias[min(ExpertAt(i), last_expert())];
+        const std::uint32_t key = RankKey(Score(ValueOfKey(keys_[i])) + bias);
+        keys_[i] = keys_[i] ? key : 0;
         if (i % 8 == 7) __syncwarp();  // Bounds the loads in flight, and their registers.
       }
     }
     if (router_.uses_groups()) MaskGroups();
 
     int chosen = kNoExpert;
+#pragma unroll 1
     for (int k = 0; k < pass_.spec.top_k; ++k) {
       std::uint32_t lane_key = 0;
       int lane_expert = 0;
@@ -74,12 +80,17 @@ class TokenRouter {
     return chosen;
   }
 
+  // Of each lane's expert, give or take a common factor that Weigh removes.
   __device__ float ScoreOf(int expert) const {
-    return expert == kNoExpert ? 0 : Score(logits_[expert]);
+    const float logit = expert == kNoExpert ? -INFINITY : logits_[expert];
+    const float score = router_.softmax_of_chosen()
+                            ? Exp(logit - ValueOfKey(__reduce_max_sync(kAllLanes, RankKey(logit))))
+                            : Score(logit);
+    return expert == kNoExpert ? 0 : score;
   }
 
   __device__ float Weigh(int expert, float score) const {
-    if (router_.renormalize) score /= WarpSum(score) + router_.epsilon;
+    if (router_.renormalize) score = __fdividef(score, WarpSum(score) + router_.epsilon);
     if (expert == kNoExpert) return 0;
     return score * router_.scale * (pass_.expert_scales ? pass_.expert_scales[expert] : 1);
   }
@@ -88,13 +99,13 @@ class TokenRouter {
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ static int ExpertAt(int i) { return i * kWarpSize + lane(); }
 
-  __device__ float Score(float logit) const {
-    if (router_.scoring == Scoring::kSoftmax) return expf(logit - largest_) * inverse_sum_;
-    return router_.scoring == Scoring::kSigmoid ? TimesSigmoid(1, logit) : logit;
-  }
+  __device__ int last_expert() const { return pass_.spec.num_experts - 1; }
 
-  __device__ std::uint32_t BiasedKey(float logit, int expert) const {
-    return RankKey(Score(logit) + (pass_.selection_bias ? pass_.selection_bias[expert] : 0));
+  __device__ float Score(float logit) const {
+    const bool softmax = router_.scoring == Scoring::kSoftmax;
+    const float power = Exp(softmax ? logit - largest_ : -logit);
+    const float sigmoid = Reciprocal(1 + power);
+    return softmax ? power * inverse_sum_ : router_.scoring == Scoring::kSigmoid ? sigmoid : logit;
   }
 
   // Each group is scored by `team` neighbouring lanes.
@@ -111,10 +122,17 @@ class TokenRouter {
       first = max(first, key);
     };
     const int end = min(group + 1, router_.groups) * size;
-#pragma unroll 4
-    for (int e = group * size + (lane() & (team - 1)); e < end; e += team) {
-      take(by_max && !pass_.selection_bias ? RankKey(logits_[e]) : BiasedKey(logits_[e], e));
+    const bool biased = pass_.selection_bias != nullptr;
+#pragma unroll 1
+    for (int next = group * size + (lane() & (team - 1)); next < end; next += 4 * team) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int e = min(next + i * team, end - 1);
+        const float key = Score(logits_[e]) + (biased ? pass_.selection_bias[e] : 0);
+        take(next + i * team < end ? RankKey(by_max && !biased ? logits_[e] : key) : 0);
+      }
     }
+#pragma unroll 1
     for (int distance = 1; distance < team; distance *= 2) {
       const std::uint32_t other_second = __shfl_xor_sync(kAllLanes, second, distance);
       take(__shfl_xor_sync(kAllLanes, first, distance));
@@ -123,7 +141,7 @@ class TokenRouter {
     const std::uint32_t key = by_max ? first : RankKey(ValueOfKey(first) + ValueOfKey(second));
 
     int better = 0;
-#pragma unroll 8
+#pragma unroll 1
     for (int other = 0; other < router_.groups; ++other) {
       const std::uint32_t other_key = __shfl_sync(kAllLanes, key, other * team);
       better += other_key > key || (other_key == key && other < group);
@@ -154,6 +172,15 @@ __host__ __device__ auto WithExpertsPerLane(const LayerSpec& spec, const Visitor
       return WithExpertsPerLane<kMost, 2 * kPerLane>(spec, visit);
   }
   return visit(std::integral_constant<int, kPerLane>());
+}
+
+// By at least a warp.
+__device__ inline void PrefetchRouterParameters(const Pass& pass, int thread) {
+  constexpr int kPerLine = 128 / sizeof(float);
+  if (thread * kPerLine >= pass.spec.num_experts) return;
+  for (const float* vector : {pass.selection_bias, pass.expert_scales}) {
+    if (vector != nullptr) PrefetchToL2(vector + thread * kPerLine);
+  }
 }
 
 struct Route {

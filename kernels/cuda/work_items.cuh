@@ -48,14 +48,21 @@ class ItemFinder {
         await_plan();
         planned_tiles_ = *plan_.num_tiles;
       }
-      const int per_tile = CeilDiv(work.shape.pairs, kTile.pairs);
+      const int per_tile = CeilDiv(work.shape.pairs, work.item_pairs);
       const int items =
           per_tile * (work.routed ? planned_tiles_ : CeilDiv(tokens_, kTile.item_tokens()));
-      if (ticket - first_ticket_ < items) return ItemOf(work, per_tile, ticket - first_ticket_);
+      if (ticket - first_ticket_ < items) {
+        has_its_share_ = product_ == list_.count - 1 && items * kTile.cluster <= gridDim.x;
+        return ItemOf(work, per_tile, ticket - first_ticket_);
+      }
       first_ticket_ += items;
     }
     return {};
   }
+
+  // Whether the other blocks can each take one of the items that remain. A block that waits for its
+  // inputs would otherwise hoard them.
+  __device__ bool has_its_share() const { return has_its_share_; }
 
  private:
   __device__ Item ItemOf(const ProductWork& work, int per_tile, int number) const {
@@ -85,8 +92,8 @@ class ItemFinder {
     }
     return {.matrix = work.matrices + expert.expert * work.shape.bytes,
             .product = product_,
-            .first_pair = place * kTile.pairs,
-            .pairs = min(kTile.pairs, work.shape.pairs - place * kTile.pairs),
+            .first_pair = place * work.item_pairs,
+            .pairs = min(work.item_pairs, work.shape.pairs - place * work.item_pairs),
             .tile = expert.first_tile + tile,
             .first_row = first_row,
             .rows = rows,
@@ -99,6 +106,7 @@ class ItemFinder {
   int product_ = 0;
   int first_ticket_ = 0;
   int planned_tiles_ = -1;
+  bool has_its_share_ = false;
 };
 
 }  // namespace expertd::gpu

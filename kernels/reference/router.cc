@@ -24,7 +24,7 @@ Vector Scores(Scoring scoring, Vector z) {
 std::vector<int> Best(const Vector& keys, std::size_t count, double& margin) {
   std::vector<int> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int i) { return keys[i]; });
+  std::ranges::sort(order, {}, [&](int i) { return std::pair(-keys[i], i); });
   for (std::size_t i = 0; i < count && i + 1 < keys.size(); ++i) {
     margin = std::min(margin, keys[order[i]] - keys[order[i + 1]]);
   }

@@ -68,7 +68,7 @@ absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
   if (json.ok() || std::filesystem::exists(path, ignored)) return json;
   return Invalid(json.status().message(),
                  "; a model is a local folder with config.json in it, "
-                 "such as `hf download NAME` prints");
+                 "such as `hf download --quiet NAME` prints");
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(const Json json, ReadConfigFile(directory));
   Config whole(json);
   Json text_json = whole.Get("text_config", json);
-  text_json.emplace("model_type", whole.Get("model_type", ""));
+  if (whole.Has("model_type")) text_json.emplace("model_type", whole.Get("model_type", ""));
   Config text(text_json);
   const auto fp8_block = ReadQuantization(
       Config(whole.Get("quantization_config", text.Get("quantization_config", Json::object()))));

@@ -15,6 +15,9 @@ namespace {
 
 using Json = nlohmann::json;
 
+// What lies deeper is dropped, since copying it would overflow the stack. No key is read there.
+constexpr int kMostDepth = 32;
+
 // Each gives null if `value` is of the second argument's kind, and otherwise that kind's name.
 const char* Mismatch(const Json& value, int /*kind*/) {
   const bool count = value.is_number_unsigned() && value <= std::numeric_limits<int>::max();
@@ -51,7 +54,9 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   if (!file) return Invalid(path.string(), ": ", std::generic_category().message(errno));
   try {
     const std::string text(std::istreambuf_iterator<char>(file), {});
-    Json json = Json::parse(absl::StrReplaceAll(text, {{" Infinity", " 1e308"}}));
+    Json json =
+        Json::parse(absl::StrReplaceAll(text, {{"Infinity", "1e308"}, {"NaN", "1e308"}}),
+                    [](int depth, auto /*event*/, auto& /*value*/) { return depth <= kMostDepth; });
     if (json.is_object()) return json;
     return Invalid(path.string(), ": expected a JSON object, got ", json.type_name());
   } catch (const std::exception& error) {

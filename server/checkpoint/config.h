@@ -15,7 +15,7 @@
 
 namespace expertd {
 
-// Reads a file that holds one JSON object, as Python writes it: a bare Infinity is allowed.
+// Reads a file that holds one JSON object, as Python writes it: Infinity and NaN become 1e308.
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path);
 
 // Typed access to an object of config.json. An absent or null key gives the fallback. So does a

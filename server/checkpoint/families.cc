@@ -246,6 +246,7 @@ LayerSpec ReadSpec(const Family& family, Config& config) {
 }  // namespace
 
 absl::StatusOr<Architecture> ReadArchitecture(Config& config) {
+  config.Require("model_type");
   const std::string model_type = config.Get("model_type", "");
   EXPERTD_RETURN_IF_ERROR(config.status());
   EXPERTD_ASSIGN_OR_RETURN(const Family family, FindFamily(model_type));

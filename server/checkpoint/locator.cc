@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "base/status.h"
-#include "server/checkpoint/quantization.h"
 #include "server/checkpoint/tensor_names.h"
 #include "tensor/dtype.h"
 
@@ -16,7 +15,7 @@ namespace {
 
 // What follows a matrix's name in the names of its codes and of its scales.
 constexpr std::array kCodeSuffixes = {"", "_blocks", "_packed"};
-constexpr std::array kScaleSuffixes = {"_scale_inv", "_scale", "_scales"};
+constexpr std::array kScaleSuffixes = {"_scale_inv", "_scale", "_scales", "_weight_scale"};
 
 class LayerLocator {
  public:
@@ -91,7 +90,8 @@ class LayerLocator {
            {std::pair(".qweight", "INT4"), std::pair(".weight_shape", "INT4"),
             std::pair("_scale_2", "NVFP4"), std::pair("_global_scale", "NVFP4")}) {
         if (!name.ends_with(suffix)) continue;
-        return Invalid(name, " belongs to ", format, ", which is not supported: ", kServedFormats);
+        return Invalid(name, " belongs to ", format,
+                       ", which is not supported: weights must be BF16, F16, F32, FP8 or MXFP4");
       }
     }
     return absl::OkStatus();
@@ -110,7 +110,9 @@ class LayerLocator {
     // A bias, a scale or a shared expert would change the result. A static scale for activations
     // would not: they are scaled as they come.
     for (const std::string& name : TensorsOfBlock()) {
-      if (used_.contains(name) || name.ends_with(".input_scale")) continue;
+      if (used_.contains(name) || name.ends_with("input_scale") ||
+          name.ends_with("activation_scale"))
+        continue;
       return Invalid("the tensor ", name, " has no place in the ", architecture_.family,
                      " block that config.json describes, and will not be ignored");
     }
@@ -141,7 +143,7 @@ class LayerLocator {
                      may_be_quantized ? ", F8_E4M3, or U8 with MXFP4" : "", ", got ",
                      DTypeText(dtype));
     }
-    matrix.transposed = IsVector(id.role) || (transposed && stacked && IsFloat(dtype));
+    matrix.transposed = IsVector(id.role) || (transposed && stacked && dtype != DType::kU8);
     EXPERTD_RETURN_IF_ERROR(CheckShape(matrix.codes, stacked, ShapesOfCodes(matrix, id.role)));
     if (IsFloat(dtype)) return matrix;
 
@@ -176,13 +178,18 @@ class LayerLocator {
                      whole.inputs);
     }
     if (!mxfp4 && CheckShape(scales, stacked, {{}, {1}, {1, 1}}).ok()) return whole;
-    const MatrixShape channel = {1, whole.inputs};
-    if (!mxfp4 && CheckShape(scales, stacked, {{whole.outputs}, {whole.outputs, 1}}).ok()) {
-      return channel;
+    const std::vector<Shape> channels = {{whole.outputs}, {whole.outputs, 1}, {1, whole.outputs}};
+    if (!mxfp4 && CheckShape(scales, stacked, channels).ok()) return MatrixShape{1, whole.inputs};
+    if (!mxfp4 && !fp8_block_) {
+      return Invalid(scales.name, " has the shape ", ShapeText(scales.tensor.entry.shape),
+                     ", and quantization_config has no weight_block_size to explain it");
     }
-    const MatrixShape block = mxfp4 ? MatrixShape{1, kMxfp4Group} : fp8_block_.value_or(channel);
+    MatrixShape block = mxfp4 ? MatrixShape{1, kMxfp4Group} : *fp8_block_;
+    if (matrix.transposed) std::swap(block.outputs, block.inputs);
     const MatrixShape grid = GridOf(whole, block);
-    EXPERTD_RETURN_IF_ERROR(CheckShape(scales, stacked, {{grid.outputs, grid.inputs}}));
+    const Shape shape =
+        matrix.transposed ? Shape{grid.inputs, grid.outputs} : Shape{grid.outputs, grid.inputs};
+    EXPERTD_RETURN_IF_ERROR(CheckShape(scales, stacked, {shape}));
     return block;
   }
 

@@ -52,6 +52,9 @@ std::vector<int> SparseStep(Config& config, int count) {
 std::vector<int> ListedLayers(Config& config, int count) {
   const int step = Step(config, "interleave_moe_layer_step");
   const auto listed = config.Get("moe_layers", std::vector<int>());
+  if (!listed.empty() && std::ranges::max(listed) >= config.Get("num_hidden_layers", count)) {
+    config.Refuse("moe_layers", "a list of layers below num_hidden_layers");
+  }
   return LayersWhere(config, count, [&](int layer) {
     return config.Has("moe_layers") ? std::ranges::count(listed, layer) > 0
                                     : (layer + 1) % step == 0;

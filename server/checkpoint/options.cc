@@ -57,6 +57,27 @@ void ForEachOption(Spec& spec, const Visitor& visit) {
   visit("shared_expert_gate", spec.shared_gated);
 }
 
+// Such a key most likely means that another was forgotten.
+void RefuseIdleOptions(Config& config, const LayerSpec& spec) {
+  const auto needs = [&](const std::string& key, bool met, const std::string& what) {
+    if (config.Has(key) && !met) config.Refuse(key, "left out, as it does nothing without " + what);
+  };
+  for (const auto& [name, norm] :
+       {std::pair<std::string, Norm>("router_norm", spec.router.input_norm),
+        {"latent_norm", spec.latent_norm},
+        {"output_norm", spec.output_norm}}) {
+    needs(name + "_eps", norm.enabled, name);
+    needs(name + "_gain_center", norm.has_gain, name + "_gain");
+  }
+  needs("gain_before_output_norm", spec.output_norm.has_gain, "output_norm_gain");
+  needs("norm_topk_eps", spec.router.renormalize, "norm_topk_prob");
+  needs("group_score", spec.router.uses_groups(), "a topk_group below n_group");
+  for (const char* key : {"swiglu_alpha", "swiglu_up_offset"}) {
+    needs(key, spec.activation.function == Function::kClampedSilu, "clamped_silu");
+  }
+  if (spec.router.epsilon < 0) config.Refuse("norm_topk_eps", "at least 0");
+}
+
 }  // namespace
 
 const std::map<std::string, Function>& ActivationFunctions() {
@@ -90,6 +111,7 @@ void ReadOptions(Config& config, LayerSpec& spec) {
     if (!known.contains(key)) config.Refuse(key, "left out: model_type 'expertd' has no such key");
   }
   if (!config.Has("topk_group")) spec.router.kept_groups = spec.router.groups;
+  RefuseIdleOptions(config, spec);
 }
 
 std::string OptionsText(const LayerSpec& spec) {

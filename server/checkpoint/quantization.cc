@@ -19,7 +19,7 @@ absl::Status CheckName(Config& config, const char* key, const std::set<std::stri
   const std::string name = config.Get(key, "");
   if (!config.Has(key) || served.contains(name)) return config.status();
   return Invalid("the ", key, " '", name, "'", kinds.contains(name) ? kinds.at(name) : "",
-                 " is not supported: ", kServedFormats);
+                 " is not supported; it must be one of ", absl::StrJoin(served, ", "));
 }
 
 absl::Status ReadBlock(Config config, const char* key, std::optional<MatrixShape>& block) {
@@ -40,7 +40,8 @@ absl::StatusOr<std::optional<MatrixShape>> ReadQuantization(Config config) {
   EXPERTD_RETURN_IF_ERROR(CheckName(
       config, "quant_method", {"fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt"}));
   EXPERTD_RETURN_IF_ERROR(CheckName(
-      config, "format", {"dense", "float-quantized", "naive-quantized", "mxfp4-pack-quantized"}));
+      config, "format",
+      {"dense", "float-quantized", "naive-quantized", "mixed-precision", "mxfp4-pack-quantized"}));
   EXPERTD_RETURN_IF_ERROR(CheckName(config, "quant_algo", {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}));
   config.Expect("transform_config", Json::object());  // Rotations of the activations.
 

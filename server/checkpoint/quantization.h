@@ -9,8 +9,6 @@
 
 namespace expertd {
 
-inline constexpr const char* kServedFormats = "weights must be BF16, F16, F32, FP8 or MXFP4";
-
 // The block that an FP8 scale covers, if it names one. Refuses other formats by name.
 absl::StatusOr<std::optional<MatrixShape>> ReadQuantization(Config config);
 

@@ -58,7 +58,10 @@ absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
   const auto all = std::make_unique_for_overwrite<std::byte[]>(codes.bytes);
   EXPERTD_RETURN_IF_ERROR(ReadInParallel(codes, 0, std::span(all.get(), codes.bytes)));
   if (transposed) {
-    (SizeOf(codes.dtype()) == 2 ? Transpose<2> : Transpose<4>)(*this, all.get(), out.data());
+    const std::int64_t size = SizeOf(codes.dtype());
+    (size == 1   ? Transpose<1>
+     : size == 2 ? Transpose<2>
+                 : Transpose<4>)(*this, all.get(), out.data());
     return absl::OkStatus();
   }
   ForEachRun(shape.outputs, row_bytes, [&](std::int64_t first, std::int64_t count) {
@@ -75,14 +78,16 @@ absl::Status StoredMatrix::ReadScales(MatrixShape wanted, std::span<float> out) 
   std::vector<std::byte> stored(scales->bytes);
   EXPERTD_RETURN_IF_ERROR(scales->Read(0, stored));
   const DType dtype = scales->dtype() == DType::kU8 ? DType::kF8E8M0 : scales->dtype();
-  std::vector<float> line(GridOf(whole, block).inputs);
+  const MatrixShape own = GridOf(whole, block);
+  std::vector<float> values(own.elements());
+  Convert(dtype, stored.data(), DType::kF32, values.data(), own.elements());
   const MatrixShape grid = GridOf(shape, wanted);
   for (std::int64_t row = 0; row < grid.outputs; ++row) {
-    const std::int64_t own = (first_output + row * wanted.outputs * output_step) / block.outputs;
-    Convert(dtype, &stored[own * line.size() * SizeOf(dtype)], DType::kF32, line.data(),
-            std::ssize(line));
+    const std::int64_t output = (first_output + row * wanted.outputs * output_step) / block.outputs;
     for (int column = 0; column < grid.inputs; ++column) {
-      const float scale = line[column * wanted.inputs / block.inputs];
+      const std::int64_t input = column * wanted.inputs / block.inputs;
+      const float scale =
+          values[transposed ? input * own.outputs + output : output * own.inputs + input];
       if (codes.dtype() == DType::kU8 && !(scale <= kMaxMxfp4Scale)) {
         return Invalid(scales->name, " holds the scale ", scale, "; the most supported is 2^64");
       }
@@ -109,8 +114,10 @@ absl::StatusOr<std::string> StoredMatrix::Sample() const {
   EXPERTD_RETURN_IF_ERROR(
       append(codes, offset, stored.BytesOf({1, transposed ? shape.outputs : shape.inputs})));
   if (scales) {
-    const std::int64_t line = SizeOf(scales->dtype()) * GridOf(whole, block).inputs;
-    EXPERTD_RETURN_IF_ERROR(append(*scales, row / block.outputs * line, line));
+    const MatrixShape grid = GridOf(whole, block);
+    const std::int64_t line = SizeOf(scales->dtype()) * (transposed ? grid.outputs : grid.inputs);
+    EXPERTD_RETURN_IF_ERROR(
+        append(*scales, row / (transposed ? block.inputs : block.outputs) * line, line));
   }
   return sample;
 }

@@ -39,7 +39,7 @@ struct StoredMatrix {
   // Output i is the whole matrix's output first_output + i * output_step.
   int first_output = 0;
   int output_step = 1;
-  bool transposed = false;  // Whether the slab is [inputs, outputs]. A vector's is.
+  bool transposed = false;  // Whether the slabs are [inputs, outputs]. A vector's is.
   Slab codes;
   std::optional<Slab> scales;
   MatrixShape block;  // Of the whole matrix, for each scale.

@@ -18,15 +18,19 @@ absl::StatusOr<TensorStore> TensorStore::Open(const std::filesystem::path& direc
   TensorStore store;
   store.directory_ = directory;
   std::error_code ignored;
+  // A snapshot's link counts even if it dangles, so that the error is about the link.
+  const auto listed = [&](const char* name) {
+    return std::filesystem::exists(std::filesystem::symlink_status(directory / name, ignored));
+  };
   // Where both exist, transformers too takes the single file.
-  if (std::filesystem::exists(directory / kSingleFile, ignored)) {
+  if (listed(kSingleFile)) {
     EXPERTD_ASSIGN_OR_RETURN(auto file, SafetensorsFile::Open(directory / kSingleFile));
     for (const std::string& name : file.Names()) store.shard_of_tensor_[name] = kSingleFile;
     store.shards_.emplace(kSingleFile, std::move(file));
     return store;
   }
   const std::filesystem::path index_path = directory / kIndexFile;
-  if (!std::filesystem::exists(index_path, ignored)) {
+  if (!listed(kIndexFile)) {
     return Invalid(directory.string(), " holds neither ", kSingleFile, " nor ", kIndexFile);
   }
   EXPERTD_ASSIGN_OR_RETURN(const nlohmann::json index, ReadJsonObject(index_path));

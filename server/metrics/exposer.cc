@@ -27,7 +27,7 @@ absl::StatusOr<Exposer> Exposer::Start(const std::string& address, Metrics& metr
   if (context == nullptr) {
     return absl::UnavailableError(
         absl::StrCat("cannot serve metrics on ", address,
-                     ": the port is in use, or the address is not this machine's"));
+                     ": the port is in use, or the address is not an IPv4 one of this machine's"));
   }
   mg_set_request_handler(context, "/metrics$", AnswerScrape, &metrics);
   return Exposer(context);

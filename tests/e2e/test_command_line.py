@@ -39,9 +39,8 @@ def test_a_bad_checkpoint_is_refused_in_one_line(damage, text, tmp_path):
 
 
 def test_a_model_that_does_not_fit_is_refused_before_loading(device):
-    # One layer of 6.6 TB.
-    flags = [f"--device={device}", "--preset=16384/65536/1024/1", "--tokens=1"]
-    line = refusal("expertd_bench", *flags)
+    # 660 GB.
+    line = refusal("expertd", "--demo=deepseek-v3-fp8", f"--device={device}", *ANY_PORTS)
     assert "does not fit" in line
     assert "are free" in line
 
@@ -115,6 +114,8 @@ def test_forward_keeps_leading_dimensions_and_takes_routes(demo):
     [
         ({"x": torch.ones(1, 256)}, "hidden_states is missing"),
         ({"hidden_states": torch.ones(1, 256).double()}, "F64 is not supported"),
+        ({"hidden_states": torch.ones(1, 256), "topk_idx": torch.ones(1, 2)}, "topk_idx will not"),
+        ({"hidden_states": torch.ones(1, 256).byte()}, "cannot carry the dtype U8"),
         ({"hidden_states": torch.ones(1, 8)}, "INVALID_ARGUMENT: hidden_states"),
     ],
 )

@@ -11,6 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 ROUTED = r"\.experts\.\d+\..*weight$"
 ROUTED_AND_SHARED = r"experts?\.(\d+\.)?\w+\.weight$"
+STACKED = r"experts\.\w+_proj$"
 FP8_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 FLOAT_QUANTIZED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
@@ -109,6 +110,15 @@ CASES = {
         FLOAT_QUANTIZED,
         "FP8_CHANNEL",
     ),
+    "stacked": ("gemma4", STACKED, fp8((128, 128)), FP8_BLOCK, "FP8_BLOCK"),
+    "transposed": ("llama4", STACKED, fp8((128, 128)), FP8_BLOCK, "FP8_BLOCK"),
+    "transposed-channel": (
+        "gpt_oss",
+        STACKED,
+        fp8((None, 1), "_scale"),
+        FLOAT_QUANTIZED,
+        "FP8_CHANNEL",
+    ),
     # No format holds these three as they are.
     "one-expert": ("olmoe", r"experts\.5\..*weight$", fp8((128, 128)), FP8_BLOCK, "BF16"),
     "small-blocks": (
@@ -118,8 +128,8 @@ CASES = {
         FP8_BLOCK | {"weight_block_size": [32, 64]},
         "BF16",
     ),
-    "up-within-a-block": ("gemma4", r"experts\.\w+_proj$", fp8((128, 128)), FP8_BLOCK, "BF16"),
-    "mxfp4": ("gpt_oss", r"experts\.\w+_proj$", mxfp4_stacked, {"quant_method": "mxfp4"}, "MXFP4"),
+    "up-within-a-block": ("gemma4", STACKED, fp8((128, 128)), FP8_BLOCK, "BF16"),
+    "mxfp4": ("gpt_oss", STACKED, mxfp4_stacked, {"quant_method": "mxfp4"}, "MXFP4"),
     "mxfp4-packed": (
         "qwen3_moe",
         ROUTED,
@@ -134,7 +144,9 @@ CASES = {
 def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path):
     family, pattern, quantize, quantization_config, held = CASES[case]
     exact, quantized = tmp_path / "exact", tmp_path / "quantized"
-    random_model(family).save_pretrained(exact)
+    # These keep FP8 only if the up matrix begins with a block.
+    widths = {"stacked": {"moe_intermediate_size": 256}, "transposed": {"intermediate_size": 256}}
+    random_model(family, **widths.get(case, {})).save_pretrained(exact)
     shutil.copytree(exact, quantized)
     values = {}
 

@@ -60,7 +60,7 @@ TEST_P(Invariance, EveryRouterTileGivesTheSameRoutes) {
     LoadedLayer layer(NewBackend(), spec, 4500);
     const std::vector<float> x = RandomTokens(spec, 4500, 2);
     const std::vector<float> all = layer.Run(x).weights;
-    for (const int tokens : {1, 8, 9, 16, 17, 40, 41, 640, 641, 4224, 4225}) {
+    for (const int tokens : {1, 8, 9, 16, 17, 40, 41, 640, 641, 2112, 2113}) {
       EXPECT_TRUE(
           SameBits(layer.Run(RowsOf(x, 1224, 0, tokens)).weights, RowsOf(all, 2, 0, tokens)))
           << tokens;
@@ -157,6 +157,19 @@ TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
       for (const int t : {0, 2}) {
         EXPECT_TRUE(SameBits(RowsOf(result.output, hidden, t, 1), RowsOf(clean, hidden, t, 1)));
       }
+    }
+  });
+}
+
+// On a GPU these sizes take each kind of tile in turn. It is small enough for a race checker.
+TEST_P(Invariance, EveryKindOfTileGivesTheSameBits) {
+  ForEachLayer([](const LayerSpec& spec, Format format) {
+    LoadedLayer layer(NewBackend(), spec, 660, format);
+    const std::vector<float> x = RandomTokens(spec, 660, 1);
+    const std::vector<float> all = layer.Run(x).output;
+    for (const int tokens : {3, 40, 200}) {
+      EXPECT_TRUE(SameBits(layer.Run(RowsOf(x, spec.hidden_size, 0, tokens)).output,
+                           RowsOf(all, spec.hidden_size, 0, tokens)));
     }
   });
 }

@@ -103,6 +103,13 @@ TEST_P(Routing, ASkippedScoreStillCountsInTheSum) {
   EXPECT_THAT(layer.Check(x, form), IsOk());
 }
 
+TEST_P(Routing, ACallersUnlikelyExpertsStillShareTheWeight) {
+  const Form form = {.logits = {110, 0, 1, 0}, .top_k = 2, .ids = {1, 2}};
+  EXPECT_THAT(
+      Layer({1, 8, 4, 2, {.renormalize = true}}).Run(std::vector{1.0F}, form).weights,
+      ElementsAre(testing::FloatNear(0.268941F, 1e-6F), testing::FloatNear(0.731059F, 1e-6F)));
+}
+
 TEST_P(Routing, AnF32RouterIsNotRounded) {
   for (const DType compute_type : {DType::kBF16, DType::kF16}) {
     LayerSpec spec = {1, 16, 4, 2};

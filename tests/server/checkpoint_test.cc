@@ -124,15 +124,29 @@ TEST_F(Checkpoint, Fp8NeedsItsScalesAndWidensAmongPlainExperts) {
   EXPECT_THAT(Open(), IsInvalid("up_proj.weight_scale is missing"));
   const std::string scales = absl::StrCat(kLastUp, "_scale_inv");
   Put(scales, {2, 2}, DType::kU8, std::byte{129});  // 4
-  EXPECT_THAT(Open(), IsInvalid(scales + ": config.json implies the shape [3, 1], got [2, 2]"));
+  EXPECT_THAT(Open(),
+              IsInvalid(scales +
+                        " has the shape [2, 2], and quantization_config has no weight_block_size"));
   const Model model = Open({{"quantization_config", {{"weight_block_size", {2, 3}}}}}).value();
   EXPECT_EQ(model.weights->FormatsOf(1)[Product::kUp], Format::kPlain);
   EXPECT_THAT(model.weights->ReadValues({1, Role::kUp, 1}).value(), testing::Each(8));
 }
 
-TEST_F(Checkpoint, ReadsPythonsInfinity) {
-  const auto path = Write("config.json", "{\"limit\": [0.0, Infinity]}");
-  EXPECT_THAT(ReadJsonObject(path), IsOk());
+TEST_F(Checkpoint, ReadsPythonsNumbersAndSurvivesDeepNesting) {
+  const std::string deep = std::string(200'000, '[') + std::string(200'000, ']');
+  Write("config.json", R"({"limit":[0.0,Infinity,-Infinity,NaN],"deep":)" + deep + "}");
+  EXPECT_THAT(OpenCheckpoint(directory()), IsInvalid("model_type is required"));
+}
+
+TEST_F(Checkpoint, ACustomLayerRefusesAKeyThatWouldDoNothing) {
+  for (const char* key :
+       {"output_norm_eps", "latent_norm_gain_center", "norm_topk_eps", "swiglu_alpha"}) {
+    const nlohmann::json config = {{"model_type", "expertd"},    {"hidden_size", 4},
+                                   {"moe_intermediate_size", 3}, {"num_experts", 2},
+                                   {"num_experts_per_tok", 1},   {key, 0.5}};
+    Write("config.json", config.dump());
+    EXPECT_THAT(OpenCheckpoint(directory()), IsInvalid(absl::StrCat(key, " must be left out")));
+  }
 }
 
 TEST_F(Checkpoint, RefusesATensorByName) {

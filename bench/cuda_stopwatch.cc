@@ -1,28 +1,22 @@
 #include <cstring>
 #include <vector>
 
+#include "bench/gpu_timer.h"
 #include "bench/stopwatch.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/cuda/launch.cuh"
 
 namespace expertd {
 namespace {
 
 using gpu::Check;
+using Stage = gpu::Pipeline::Stage;
 
 constexpr int kEvictionBytes = 256 << 20;
-constexpr int kEvictionThreads = 1024;
-
-// Fills L2 with clean lines of zeros. Writing would leave write-backs for the timed kernels to pay.
-__global__ void EvictKernel(uint4* zeros) {
-  const uint4 value = zeros[blockIdx.x * kEvictionThreads + threadIdx.x];
-  if ((value.x | value.y | value.z | value.w) != 0) zeros[0] = value;
-}
 
 class CudaStopwatch final : public Stopwatch {
  public:
-  explicit CudaStopwatch(gpu::CudaBackend& backend)
-      : backend_(backend), stream_(backend.stream()) {}
+  CudaStopwatch(gpu::CudaBackend& backend, Timed timed)
+      : backend_(backend), stream_(backend.stream()), timed_(timed) {}
 
   absl::Status Add(const Batch& batch) override {
     const std::int64_t bytes =
@@ -37,19 +31,11 @@ class CudaStopwatch final : public Stopwatch {
 
   absl::StatusOr<double> Lap() override {
     if (!graph_) EXPERTD_RETURN_IF_ERROR(Prepare());
-    const gpu::LaunchShape shape = {.grid = dim3(kEvictionBytes / sizeof(uint4) / kEvictionThreads),
-                                    .threads = kEvictionThreads};
-    gpu::Chain chain = {.stream = stream_};
-    gpu::Launch(EvictKernel, shape, chain, reinterpret_cast<uint4*>(zeros_.get()));
-    EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to empty L2"));
-    EXPERTD_RETURN_IF_ERROR(Check(cudaEventRecord(start_.get(), stream_), "to start timing"));
-    EXPERTD_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph_.get(), stream_), "to replay"));
-    EXPERTD_RETURN_IF_ERROR(Check(cudaEventRecord(stop_.get(), stream_), "to stop timing"));
-    EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_), "while replaying"));
-    float milliseconds = 0;
-    EXPERTD_RETURN_IF_ERROR(
-        Check(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "to time"));
-    return 1e3 * milliseconds / static_cast<double>(calls_.size());
+    EXPERTD_RETURN_IF_ERROR(Check(ReadZeros(zeros_.get(), kEvictionBytes, stream_), "to empty L2"));
+    EXPERTD_ASSIGN_OR_RETURN(const double us, TimeOnGpu(stream_, [&] {
+                               return cudaGraphLaunch(graph_.get(), stream_);
+                             }));
+    return us / static_cast<double>(calls_.size());
   }
 
  private:
@@ -65,13 +51,18 @@ class CudaStopwatch final : public Stopwatch {
     return pipeline;
   }
 
+  absl::Status Enqueue(const Call& call) const {
+    if (timed_ == Timed::kLayer) return PipelineOf(call).Run(nullptr, nullptr);
+    return PipelineOf(call).RunAlone(timed_ == Timed::kTopK ? Stage::kTopK : Stage::kFinalize);
+  }
+
   absl::Status Prepare() {
     EXPERTD_ASSIGN_OR_RETURN(zeros_, gpu::AllocateDevice(kEvictionBytes, stream_));
-    EXPERTD_ASSIGN_OR_RETURN(start_, gpu::CreateEvent());
-    EXPERTD_ASSIGN_OR_RETURN(stop_, gpu::CreateEvent());
+    if (timed_ == Timed::kTopK)
+      EXPERTD_RETURN_IF_ERROR(PipelineOf(calls_.back()).RunAlone(Stage::kRouter));
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "to capture"));
-    for (const Call& call : calls_) EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Run(nullptr, nullptr));
+    for (const Call& call : calls_) EXPERTD_RETURN_IF_ERROR(Enqueue(call));
     cudaGraph_t captured = nullptr;
     EXPERTD_RETURN_IF_ERROR(Check(cudaStreamEndCapture(stream_, &captured), "to capture"));
     const gpu::Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
@@ -79,7 +70,7 @@ class CudaStopwatch final : public Stopwatch {
     EXPERTD_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&graph, captured), "to build the graph"));
     graph_.reset(graph);
     EXPERTD_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph, stream_), "to replay"));
-    return CheckLastOutput();
+    return timed_ == Timed::kTopK ? absl::OkStatus() : CheckLastOutput();
   }
 
   // What is timed must give the very bits that the served path gave.
@@ -96,19 +87,18 @@ class CudaStopwatch final : public Stopwatch {
 
   gpu::CudaBackend& backend_;
   cudaStream_t stream_;
+  Timed timed_;
   std::vector<Call> calls_;
   const std::byte* expected_ = nullptr;
   gpu::DeviceMemory zeros_;
-  gpu::Event start_;
-  gpu::Event stop_;
   gpu::Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend) {
+std::unique_ptr<Stopwatch> CreateCudaStopwatch(Backend& backend, Timed timed) {
   auto* cuda = dynamic_cast<gpu::CudaBackend*>(&backend);
-  return cuda == nullptr ? nullptr : std::make_unique<CudaStopwatch>(*cuda);
+  return cuda == nullptr ? nullptr : std::make_unique<CudaStopwatch>(*cuda, timed);
 }
 
 }  // namespace expertd

@@ -104,7 +104,9 @@ absl::StatusOr<Cell> MeasureCell(Backend& backend, const WeightSource& source, i
   }
   Cell cell;
   Batch batch = {.kind = {.top_k = spec.top_k}, .segments = {segment}};
-  const int calls = !on_gpu ? 1 : tokens <= kFewTokens ? kCallsOfFewTokens : kCalls;
+  const int calls = tokens <= kFewTokens ? kCallsOfFewTokens
+                    : on_gpu             ? kCalls
+                                         : static_cast<int>(source.layers().size());
   for (int call = 0; call < calls; ++call) {
     batch.kind.layer = source.layers()[call % source.layers().size()];
     EXPERTD_RETURN_IF_ERROR(MakeInput(source, batch, call, skew));

@@ -25,7 +25,9 @@ class CudaStopwatch final : public Stopwatch {
     EXPERTD_ASSIGN_OR_RETURN(call.x, gpu::AllocateDevice(bytes, stream_));
     EXPERTD_ASSIGN_OR_RETURN(call.output, gpu::AllocateDevice(bytes, stream_));
     EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Ingest());
-    expected_ = std::exchange(call.batch.segments.front().output.data, call.output.get());
+    Segment& segment = call.batch.segments.front();
+    expected_ = timed_ == Timed::kTopK ? segment.ids : segment.output;
+    segment.output.data = call.output.get();
     return Check(cudaStreamSynchronize(stream_), "to stage an input");
   }
 
@@ -53,7 +55,8 @@ class CudaStopwatch final : public Stopwatch {
 
   absl::Status Enqueue(const Call& call) const {
     if (timed_ == Timed::kLayer) return PipelineOf(call).Run(nullptr, nullptr);
-    return PipelineOf(call).RunAlone(timed_ == Timed::kTopK ? Stage::kTopK : Stage::kFinalize);
+    return PipelineOf(call).RunAlone(timed_ == Timed::kTopK ? Stage::kTopK : Stage::kFinalize,
+                                     reinterpret_cast<std::int32_t*>(call.output.get()));
   }
 
   absl::Status Prepare() {
@@ -70,18 +73,18 @@ class CudaStopwatch final : public Stopwatch {
     EXPERTD_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&graph, captured), "to build the graph"));
     graph_.reset(graph);
     EXPERTD_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph, stream_), "to replay"));
-    return timed_ == Timed::kTopK ? absl::OkStatus() : CheckLastOutput();
+    return CheckLastOutput();
   }
 
   // What is timed must give the very bits that the served path gave.
   absl::Status CheckLastOutput() {
     const Call& last = calls_.back();
-    std::vector<std::byte> output(last.batch.segments.front().output.BytesOf(last.batch.tokens()));
+    std::vector<std::byte> output(expected_.BytesOf(last.batch.tokens()));
     EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_), "while replaying"));
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaMemcpy(output.data(), last.output.get(), output.size(), cudaMemcpyDeviceToHost),
               "to read back"));
-    if (std::memcmp(output.data(), expected_, output.size()) == 0) return absl::OkStatus();
+    if (std::memcmp(output.data(), expected_.data, output.size()) == 0) return absl::OkStatus();
     return absl::InternalError("the graph's output differs from the backend's");
   }
 
@@ -89,7 +92,7 @@ class CudaStopwatch final : public Stopwatch {
   cudaStream_t stream_;
   Timed timed_;
   std::vector<Call> calls_;
-  const std::byte* expected_ = nullptr;
+  Rows expected_;
   gpu::DeviceMemory zeros_;
   gpu::Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
 };

@@ -176,8 +176,10 @@ absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_si
     std::cout << absl::StrFormat("%8d %12.1f %10s %8.4f %8.1f\n", tokens, cell.us, floor,
                                  cell.rel_err, cell.experts_touched)
               << std::flush;
-    csv << absl::StrFormat("%s,%d,%.1f,%s,%.5f,\"%s\",%.1f\n", name, tokens, cell.us, floor,
-                           cell.rel_err, backend.device(), cell.experts_touched);
+    csv << absl::StrFormat("%s,%d,%.1f,%s,%.5f,\"%s\",%.1f,%s,%g\n", name, tokens, cell.us, floor,
+                           cell.rel_err, backend.device(), cell.experts_touched,
+                           FormatName(preset.format, preset.spec.compute_type),
+                           absl::GetFlag(FLAGS_skew));
   }
   return absl::OkStatus();
 }
@@ -188,7 +190,7 @@ absl::Status RunTable(const std::vector<std::string>& arguments) {
   const std::string path = absl::GetFlag(FLAGS_csv);
   std::ofstream csv(path.empty() ? "/dev/null" : path);
   EXPERTD_ASSIGN_OR_RETURN(const auto ceilings, ReportCeilings());
-  csv << "preset,tokens,us,floor_us,rel_err,device,experts_touched\n";
+  csv << "preset,tokens,us,floor_us,rel_err,device,experts_touched,format,skew\n";
   for (const absl::string_view name : absl::StrSplit(absl::GetFlag(FLAGS_preset), ',')) {
     if (csv) EXPERTD_RETURN_IF_ERROR(RunPreset(std::string(name), batch_sizes, ceilings, csv));
   }

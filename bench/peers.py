@@ -1,7 +1,7 @@
-"""Times transformers' own MoE block, with grouped_mm, on the BF16 shapes of expertd_bench.
+"""Times transformers' Qwen3MoeSparseMoeBlock on the BF16 shapes of expertd_bench.
 
-On a GPU it replays a CUDA graph of eight calls over several layers, after emptying L2, as
-expertd_bench does. It writes CSV to stdout.
+On a GPU it empties L2, and replays a CUDA graph of several calls over four layers. It writes CSV to
+stdout.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def cpu_lap(run: Callable[[], object]) -> Callable[[], float]:
 
 
 def median_us(blocks: list[torch.nn.Module], shape: tuple[int, ...], gpu: bool) -> float:
-    inputs = [torch.randn(shape) for _ in range(8 if gpu else 1)]
+    inputs = [torch.randn(shape) for _ in range(32 if shape[1] <= 16 else 8 if gpu else 1)]
 
     def run() -> None:
         for call, x in enumerate(inputs):

@@ -28,7 +28,7 @@ def main() -> None:
     panels = figure.subplots(1, len(presets), sharey=True, squeeze=False)[0]
     for preset, panel in zip(presets, panels, strict=True):
         for rows, column, label, style in lines:
-            own = [row for row in rows if row["preset"] == preset]
+            own = [row for row in rows if row["preset"] == preset and row[column]]
             tokens = [int(row["tokens"]) for row in own]
             panel.loglog(tokens, [float(row[column]) for row in own], style, label=label, ms=3)
         panel.set(title=preset, xlabel="tokens")

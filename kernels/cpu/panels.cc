@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "kernels/formats.h"
 
@@ -84,9 +85,29 @@ struct Mxfp4Decoder {
   }
 };
 
+// Asks for the weights ahead, evenly over all the passes that the rows make through this panel, so
+// that memory is never idle. Prefetching past the matrix is harmless.
+class Prefetcher {
+ public:
+  Prefetcher(const Panel& panel, std::size_t rows) {
+    const std::int64_t bytes =
+        Encoding{panel.dtype}.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
+    const std::int64_t passes = CeilDiv(static_cast<int>(rows), kMostRows);
+    next_ = static_cast<const std::byte*>(panel.codes) + (passes > 1 ? bytes * panel.inputs : 4096);
+    stride_ = CeilDiv(bytes, static_cast<int>(passes));
+  }
+
+  void Step() { __builtin_prefetch(std::exchange(next_, next_ + stride_), 0, 2); }
+
+ private:
+  const std::byte* next_;
+  std::int64_t stride_;
+};
+
 // Multiplies rows kRows at a time, and hands the rest to the next smaller size.
 template <typename Decoder, int kRows>
-HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> rows, float* sums) {
+HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> rows, float* sums,
+                              Prefetcher ahead) {
   const Floats d;
   const std::size_t lanes = hn::Lanes(d);
   for (; rows.size() >= kRows; rows = rows.subspan(kRows)) {
@@ -99,6 +120,7 @@ HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> 
       const Vector high_scale = Decoder::Scale(panel, 2 * group + 1);
       for (const auto end = std::min<std::int64_t>(i + Decoder::kGroup, panel.inputs); i < end;
            ++i) {
+        ahead.Step();
         const Vector low_weights = Decoder::Weights(panel, i, 0, low_scale);
         const Vector high_weights = Decoder::Weights(panel, i, 1, high_scale);
 #pragma GCC unroll 12
@@ -115,21 +137,22 @@ HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> 
       hn::StoreU(high[r], d, sums + lanes);
     }
   }
-  if constexpr (kRows > 1) MultiplyRows<Decoder, kRows - 1>(panel, rows, sums);
+  if constexpr (kRows > 1) MultiplyRows<Decoder, kRows - 1>(panel, rows, sums, ahead);
 }
 
 void MultiplyPanelOnTarget(const Panel& panel, std::span<const float* const> rows, float* sums) {
+  const Prefetcher ahead(panel, rows.size());
   switch (panel.dtype) {
     case DType::kBF16:
-      return MultiplyRows<PlainDecoder<hwy::bfloat16_t>, kMostRows>(panel, rows, sums);
+      return MultiplyRows<PlainDecoder<hwy::bfloat16_t>, kMostRows>(panel, rows, sums, ahead);
     case DType::kF16:
-      return MultiplyRows<PlainDecoder<hwy::float16_t>, kMostRows>(panel, rows, sums);
+      return MultiplyRows<PlainDecoder<hwy::float16_t>, kMostRows>(panel, rows, sums, ahead);
     case DType::kF8E4M3:
-      return MultiplyRows<Fp8Decoder, kMostRows>(panel, rows, sums);
+      return MultiplyRows<Fp8Decoder, kMostRows>(panel, rows, sums, ahead);
     case DType::kU8:
-      return MultiplyRows<Mxfp4Decoder, kMostRows>(panel, rows, sums);
+      return MultiplyRows<Mxfp4Decoder, kMostRows>(panel, rows, sums, ahead);
     default:
-      return MultiplyRows<PlainDecoder<float>, kMostRows>(panel, rows, sums);
+      return MultiplyRows<PlainDecoder<float>, kMostRows>(panel, rows, sums, ahead);
   }
 }
 

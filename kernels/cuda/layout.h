@@ -3,7 +3,8 @@
 // A product walks its inputs in steps of 128 bytes of activations. Its matrix, with gate and up
 // interleaved if it has both, is cut into blocks of 64 rows by one step. Two blocks form a pair,
 // pairs are stored [pair][step], and each is the very bytes that the product wants in shared
-// memory, so that one bulk copy fetches it. Padding, of weights and of activations, is zeros.
+// memory, so that one bulk copy fetches it. Weights are padded with zeros, and so are the rows of
+// activations as far as any product reads them.
 #pragma once
 
 #include <cstdint>

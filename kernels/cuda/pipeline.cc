@@ -92,12 +92,12 @@ absl::Status Pipeline::Run(std::int32_t* ids, float* weights) {
   return Check(chain_.error, "to run a layer");
 }
 
-absl::Status Pipeline::RunAlone(Stage stage) {
+absl::Status Pipeline::RunAlone(Stage stage, std::int32_t* ids) {
   pass_.logits = scratch_.logits;
   if (stage == Stage::kRouter) {
     LaunchRouter(pass_, scratch_.x.plain, nullptr, chain_);
   } else if (stage == Stage::kTopK) {
-    pass_.ids = pass_.plan.token_of_row;
+    pass_.ids = ids;
     pass_.weights = pass_.plan.weights;
     pass_.held = {};  // So that nothing is counted.
     LaunchSelect(pass_, chain_);

@@ -25,8 +25,9 @@ class Pipeline {
 
   // For benchmarks: repeats one stage on what the scratch memory holds, and disturbs no later
   // batch.
+  // Top-k writes `ids` [T, K], and leaves out the counting of slots, which belongs to the sort.
   enum class Stage : std::uint8_t { kRouter, kTopK, kFinalize };
-  absl::Status RunAlone(Stage stage);
+  absl::Status RunAlone(Stage stage, std::int32_t* ids = nullptr);
 
  private:
   const LayerSpec& spec() const { return pass_.spec; }

@@ -14,7 +14,8 @@
 namespace expertd::gpu {
 
 // The kernels of one batch. Each but the first may start before the one ahead of it has finished,
-// and must call AwaitPreviousKernel before it touches anything that the chain writes.
+// and must call AwaitPreviousKernel before it touches anything that the chain writes, unless
+// it says how else that is ordered.
 struct Chain {
   cudaStream_t stream = nullptr;
   int sm_count = 0;

@@ -81,7 +81,7 @@ class ItemFinder {
       tile = band_start + place % this_band;
       place /= this_band;
       tile_rows = RoundUp(CeilDiv(expert.rows, tiles),
-                          kTile.granule * kTile.cluster);  // So that none is tiny.
+                          kTile.granule * kTile.cluster);  // As even as granules allow.
     }
     int first_row = expert.first_row + tile * tile_rows;
     int rows = min(tile_rows, expert.rows - tile * tile_rows);

@@ -134,7 +134,7 @@ TEST_P(Accuracy, EverySlotReachesItsOwnExpertOnce) {
     std::vector<float> x(form.ids.size() / 4 * kExperts);
     std::vector<float> expected(x.size());
     for (int slot = 0; slot < std::ssize(form.ids); ++slot) {
-      const int t = slot / 4;
+      const std::size_t t = slot / 4;
       const float weight = form.weights.emplace_back(1 << slot % 4);
       const float number = x[t * kExperts] = static_cast<float>(t + 1);
       if (form.ids[slot] != kNoExpert) expected[t * kExperts + form.ids[slot]] += weight * number;

@@ -52,6 +52,34 @@ TEST_P(Invariance, NoBatchSizeIsSpecial) {
   }
 }
 
+// Masked routes hold the mean load, and so the kind of tile, while one expert's rows pass through
+// every width.
+TEST_P(Invariance, NoExpertsLoadIsSpecial) {
+  for (const auto& [format, compute_type] : {std::pair(Format::kPlain, DType::kBF16),
+                                             {Format::kPlain, DType::kF16},
+                                             {Format::kFp8Block, DType::kBF16},
+                                             {Format::kMxfp4, DType::kBF16}}) {
+    for (const bool gated : {true, false}) {
+      LayerSpec spec = {160, 160, 4, 1, {}, {.gated = gated}};
+      spec.compute_type = compute_type;
+      LoadedLayer layer(NewBackend(), spec, 660, format);
+      const std::vector<float> x = RandomTokens(spec, 660, 2);
+      const auto run = [&](int tokens, int rows) {
+        Form form = {.top_k = 1, .ids = std::vector(rows, 3), .weights = std::vector(tokens, 1.0F)};
+        form.ids.resize(tokens, kNoExpert);
+        return layer.Run(RowsOf(x, 160, 0, tokens), form).output;
+      };
+      const std::vector<float> all = run(660, 660);
+      for (const int tokens : {80, 330, 660}) {
+        for (int rows = 3; rows <= std::min(tokens, 330); rows += 7) {
+          ASSERT_TRUE(SameBits(RowsOf(run(tokens, rows), 160, 0, rows), RowsOf(all, 160, 0, rows)))
+              << rows << " of " << tokens << " in " << FormatName(format, compute_type);
+        }
+      }
+    }
+  }
+}
+
 // These sizes pass through every tile of the router, and both ways to make a plan.
 TEST_P(Invariance, EveryRouterTileGivesTheSameRoutes) {
   for (const DType router_type : {DType::kBF16, DType::kF32}) {

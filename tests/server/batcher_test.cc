@@ -7,7 +7,7 @@
 namespace expertd {
 namespace {
 
-using std::chrono_literals::operator""ms;
+using std::chrono::milliseconds;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
@@ -21,15 +21,16 @@ class BatcherTest : public testing::Test {
                       .ids = {bytes_.data(), DType::kI32, kind.top_k}}};
   }
 
-  void Add(const Request& request) { batcher_.Add({.request = request}, now_ += 1ms); }
+  void Add(const Request& request) { batcher_.Add({.request = request}, now_ += milliseconds(1)); }
 
   // Runs the next batch for 10 ms, and gives its segments' sizes.
   std::vector<int> RunNext() {
     Work work = batcher_.Take(now_, ended_);
     last_ = work.batch;
     std::vector<int> sizes;
+    sizes.reserve(last_.segments.size());
     for (const Segment& segment : last_.segments) sizes.push_back(segment.tokens);
-    batcher_.Complete(std::move(work), now_ += 10ms, ended_);
+    batcher_.Complete(std::move(work), now_ += milliseconds(10), ended_);
     return sizes;
   }
 
@@ -48,8 +49,8 @@ TEST_F(BatcherTest, MergesWhatFitsAndKeepsTheRestInOrder) {
   EXPECT_TRUE(batcher_.empty());
   ASSERT_EQ(ended_.size(), 6);
   EXPECT_EQ(ended_[3].outcome.batch_tokens, 9);
-  EXPECT_EQ(ended_[3].outcome.queue_time, 14ms);
-  EXPECT_EQ(ended_[3].outcome.compute_time, 10ms);
+  EXPECT_EQ(ended_[3].outcome.queue_time, milliseconds(14));
+  EXPECT_EQ(ended_[3].outcome.compute_time, milliseconds(10));
 }
 
 TEST_F(BatcherTest, KeepsKindsApartAndServesTheOldestFirst) {
@@ -77,7 +78,7 @@ TEST_F(BatcherTest, SplitsALargeRequestAndLetsOthersInBetween) {
   EXPECT_EQ(last_.segments[0].ids.data, &bytes_[160]);
   EXPECT_FALSE(last_.segments[0].logits);
   ASSERT_EQ(ended_.size(), 2);
-  EXPECT_EQ(ended_[1].outcome.compute_time, 30ms);
+  EXPECT_EQ(ended_[1].outcome.compute_time, milliseconds(30));
 }
 
 TEST_F(BatcherTest, ACallersLargerKLeavesRoomForFewerTokens) {
@@ -89,7 +90,7 @@ TEST_F(BatcherTest, ACallersLargerKLeavesRoomForFewerTokens) {
 TEST_F(BatcherTest, ExpiredAndCancelledWorkNeverRuns) {
   const std::atomic<bool> yes = true;
   Request expired = RequestFor(1, {.layer = 1, .top_k = 2});
-  expired.deadline = now_ + 2ms;
+  expired.deadline = now_ + milliseconds(2);
   Request cancelled = RequestFor(2);
   cancelled.cancelled = &yes;
   for (const Request& request : {expired, cancelled, RequestFor(3)}) Add(request);

@@ -39,8 +39,7 @@ struct ProductBlock {
   // It leaves room on the SM for finalize to start.
   using Ring = StageRing<Weights::kFormat, kTile,
                          222 * 1024 - sizeof(OwnPlan) - sizeof(typename Gatherer::Shared)>;
-  // More than the stages, so that a cluster's first block cannot lap the second's tickets.
-  static constexpr int kItems = kTile.cluster > 1 ? Ring::kStages + 2 : 4;
+  static constexpr int kItems = 4;
   using Multiplier = Weights::template Multiplier<kTile>;
   static_assert(kTile.tokens >= kFewTokens);
   static_assert(kTile.cluster == 1 || kTile.cluster == kTile.pairs, "each block fetches a pair");
@@ -74,7 +73,8 @@ struct ProductBlock {
     const int i = threadIdx.x;
     if (i < Ring::kStages) {
       ring.full[i].Init(1 + Gatherer::kArrivals);
-      ring.free[i].Init(kMultiplierWarps * kTile.cluster);
+      ring.free[i].Init(kMultiplierWarps);
+      if (kTile.cluster > 1) ring.free_in_twin[i].Init(1);
     }
     if (i < kItems) {
       item_posted[i].Init(1);
@@ -141,8 +141,10 @@ struct ProductBlock {
       const std::uint64_t policy = CachePolicy(item.sole_reader);
       for (int step = 0; step < steps; ++step, stage.Advance(Ring::kStages)) {
         Barrier& full = ring.full[stage.index];
-        ring.free[stage.index].template Wait<kTile.cluster>(stage.parity ^ 1);
+        ring.free[stage.index].Wait(stage.parity ^ 1);
         full.ArriveExpecting(item.pairs * (kPairBytes + (kFp8 ? sizeof(StepScales) : 0)));
+        // Only now, so that the twin's bytes never arrive before they are expected.
+        if (kTile.cluster > 1) ring.free_in_twin[stage.index].MeetTwin(stage.parity);
 #pragma unroll
         for (int p = 0; p < kTile.pairs; ++p) {
           if (p == item.pairs) break;
@@ -231,14 +233,13 @@ __global__ void __launch_bounds__(ProductBlock<Weights, kRegime>::kThreads, 1)
       *static_cast<Block*>(__cvta_shared_to_generic(Uniform(SharedAddress(shared_memory))));
   const int warp = Uniform(threadIdx.x / kWarpSize);
   if (warp == 0) block.InitBarriers();
-  Block::kTile.cluster > 1 ? SyncCluster() : __syncthreads();
+  __syncthreads();
+  if (Block::kTile.cluster > 1) SyncCluster();
 
   // Wide tiles' multipliers borrow registers. FP8's gatherers have fewer rows, and can lend more.
   if (warp >= 4) {
     if constexpr (Block::kWide) GrowRegisters<Block::kFp8 ? 224 : 216>();
     block.Multiply(pass, list);
-    if (Block::kTile.cluster > 1)
-      SyncCluster();  // The other block may still be freeing stages here.
   } else {
     if constexpr (Block::kWide) ShrinkRegisters<Block::kFp8 ? 56 : 72>();
     if (warp >= 4 - kGatherers / kWarpSize) {

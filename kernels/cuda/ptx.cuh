@@ -66,7 +66,7 @@ __device__ inline std::uint32_t AddressIn(int rank, std::uint32_t shared) {
   return shared;
 }
 
-// By every thread of the cluster that has not exited.
+// By every thread of the cluster.
 __device__ inline void SyncCluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
@@ -84,20 +84,23 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for the whole warp, once every lane has got here, in each of kCluster blocks.
-  template <int kCluster = 1>
+  // One arrival for the whole warp, once every lane has got here.
   __device__ void ArriveAsWarp() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize != 0) return;
-    Arrive();
-    if constexpr (kCluster == 2) {
-      // A full release to the cluster would wait for this warp's global stores too.
-      asm volatile(
-          "fence.release.sync_restrict::shared::cta.cluster;\n"
-          "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(
-              AddressIn(ClusterRank() ^ 1, address()))
-          : "memory");
-    }
+    if (threadIdx.x % kWarpSize == 0) Arrive();
+  }
+
+  // Meets one thread of the cluster's other block, which calls this on its own such barrier. Only
+  // shared memory is ordered: a full release would take a trip to L2.
+  __device__ void MeetTwin(int parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nfence.release.sync_restrict::shared::cta.cluster;\n"
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%2];\nretry:\n"
+        "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\nfence.acquire.sync_restrict::shared::cluster.cluster;\n}" ::"r"(
+            address()),
+        "r"(parity), "r"(AddressIn(ClusterRank() ^ 1, address()))
+        : "memory");
   }
 
   // Stores `value` in block `rank` of the cluster, where this barrier then counts its 4 bytes.
@@ -122,19 +125,13 @@ class Barrier {
   }
 
   // Returns once the phase of this parity is complete. A new barrier counts as having completed 1.
-  template <int kCluster = 1>
   __device__ void Wait(int parity) {
-#define EXPERTD_WAIT(SCOPE)                                                               \
-  asm volatile("{\n.reg .pred done;\nretry:\nmbarrier.try_wait.parity.acquire." SCOPE     \
-               ".shared::cta.b64 done, [%0], %1;\n@!done bra retry;\n}" ::"r"(address()), \
-               "r"(parity)                                                                \
-               : "memory")
-    if constexpr (kCluster == 1) {
-      EXPERTD_WAIT("cta");
-    } else {
-      EXPERTD_WAIT("cluster");
-    }
-#undef EXPERTD_WAIT
+    asm volatile(
+        "{\n.reg .pred done;\nretry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
   }
 
   // Wait, for a thread that would otherwise spin for long and take turns from the others.

@@ -61,8 +61,8 @@ struct StageRing {
     }
 
     __device__ const Scales& scales() const { return ring_.scales[latest_]; }
-    __device__ void FreePrevious() { ring_.free[previous_].template ArriveAsWarp<kTile.cluster>(); }
-    __device__ void FreeLatest() { ring_.free[latest_].template ArriveAsWarp<kTile.cluster>(); }
+    __device__ void FreePrevious() { ring_.free[previous_].ArriveAsWarp(); }
+    __device__ void FreeLatest() { ring_.free[latest_].ArriveAsWarp(); }
 
    private:
     StageRing& ring_;
@@ -75,6 +75,7 @@ struct StageRing {
   Scales scales[kStages];
   Barrier full[kStages];
   Barrier free[kStages];
+  Barrier free_in_twin[kStages];
 };
 
 }  // namespace expertd::gpu

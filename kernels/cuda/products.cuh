@@ -29,8 +29,7 @@ struct ProductBlock {
   static constexpr bool kWide = kRegime >= Regime::kWide;
   static constexpr bool kFp8 = IsFp8(Weights::kFormat);
   static constexpr int kPairBytes = 2 * BlockBytes(Weights::kFormat);
-  static constexpr int kMultiplierWarps = 4 * kTile.groups;
-  static constexpr int kMultipliers = kMultiplierWarps * kWarpSize;
+  static constexpr int kMultipliers = kTile.groups * kWarpgroupSize;
   static constexpr int kThreads = (1 + kTile.groups) * kWarpgroupSize;
   using Gatherer =
       std::conditional_t<kFp8 && !StoresFp8(Weights::kFormat, kTile), QuantizingGatherer<kTile>,
@@ -73,7 +72,7 @@ struct ProductBlock {
     const int i = threadIdx.x;
     if (i < Ring::kStages) {
       ring.full[i].Init(1 + Gatherer::kArrivals);
-      ring.free[i].Init(kMultiplierWarps);
+      ring.free[i].Init(Ring::kFreers);
       if (kTile.cluster > 1) ring.free_in_twin[i].Init(1);
     }
     if (i < kItems) {

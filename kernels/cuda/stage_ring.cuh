@@ -32,6 +32,9 @@ struct StageRing {
     float tokens[IsFp8(kFormat) ? kTile.tokens : 1];
   };
   static constexpr int kStages = kBytes / (sizeof(Stage) + sizeof(Scales));
+  // Where threads read a stage themselves, and not only through products, each of them frees it.
+  static constexpr bool kThreadsRead = kFormat != Format::kPlain;
+  static constexpr int kFreers = kTile.groups * (kThreadsRead ? kWarpgroupSize : 4);
 
   // A multiplier's view: it takes the stages in order, and frees them in order.
   class Reader {
@@ -61,10 +64,14 @@ struct StageRing {
     }
 
     __device__ const Scales& scales() const { return ring_.scales[latest_]; }
-    __device__ void FreePrevious() { ring_.free[previous_].ArriveAsWarp(); }
-    __device__ void FreeLatest() { ring_.free[latest_].ArriveAsWarp(); }
+    __device__ void FreePrevious() { Free(previous_); }
+    __device__ void FreeLatest() { Free(latest_); }
 
    private:
+    __device__ void Free(int stage) {
+      kThreadsRead ? ring_.free[stage].Arrive() : ring_.free[stage].ArriveAsWarp();
+    }
+
     StageRing& ring_;
     Cursor next_;
     int latest_ = 0;

@@ -191,7 +191,8 @@ TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
 
 // On a GPU these sizes take each kind of tile in turn. It is small enough for a race checker.
 TEST_P(Invariance, EveryKindOfTileGivesTheSameBits) {
-  ForEachLayer([](const LayerSpec& spec, Format format) {
+  ForEachLayer([](LayerSpec spec, Format format) {
+    spec.hidden_size = 1696;  // More steps than any ring has stages.
     LoadedLayer layer(NewBackend(), spec, 660, format);
     const std::vector<float> x = RandomTokens(spec, 660, 1);
     const std::vector<float> all = layer.Run(x).output;

@@ -44,6 +44,8 @@ constexpr bool IsVector(Role role) {
   return (role >= Role::kGateBias && role <= Role::kDownBias) ||
          (role > Role::kRouter && role != Role::kSharedWeight);
 }
+// The matrices of the products, which alone may be quantised.
+constexpr bool IsLarge(Role role) { return !IsVector(role) && !IsParameter(role); }
 
 struct MatrixId {
   int layer = 0;

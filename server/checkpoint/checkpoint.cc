@@ -47,9 +47,8 @@ void DeduceTypes(const StoredMatrices& matrices, LayerSpec& spec) {
       return !counts(entry.first.role) || entry.second.codes.dtype() == dtype;
     });
   };
-  const auto is_large = [](Role role) { return !IsVector(role) && !IsParameter(role); };
   const auto is_router = [](Role role) { return role == Role::kRouter; };
-  spec.compute_type = all_are(DType::kF16, is_large) ? DType::kF16 : DType::kBF16;
+  spec.compute_type = all_are(DType::kF16, IsLarge) ? DType::kF16 : DType::kBF16;
   spec.router_type = all_are(spec.compute_type, is_router) ? spec.compute_type : DType::kF32;
 }
 

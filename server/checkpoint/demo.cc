@@ -113,7 +113,7 @@ class DemoWeights final : public WeightSource {
   Encoding EncodingOf(MatrixId id) const override {
     const MatrixShape shape = ShapeOf(spec(), id.role);
     if (id.role == Role::kRouter) return {spec().router_type, shape};
-    if (IsVector(id.role) || IsParameter(id.role)) return {DType::kF32, shape};
+    if (!IsLarge(id.role)) return {DType::kF32, shape};
     return EncodingFor(IsPerExpert(id.role) ? routed_ : others_, spec().compute_type, shape);
   }
 

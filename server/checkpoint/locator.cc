@@ -136,11 +136,10 @@ class LayerLocator {
     EXPERTD_ASSIGN_OR_RETURN(matrix.codes,
                              OpenSlab(codes.empty() ? base : codes, stacked, id.expert));
     const DType dtype = matrix.codes.dtype();
-    const bool may_be_quantized = !IsVector(id.role) && !IsParameter(id.role);
     if (!IsFloat(dtype) &&
-        !(may_be_quantized && (dtype == DType::kF8E4M3 || dtype == DType::kU8))) {
+        !(IsLarge(id.role) && (dtype == DType::kF8E4M3 || dtype == DType::kU8))) {
       return Invalid(codes, ": expected BF16, F16 or F32",
-                     may_be_quantized ? ", F8_E4M3, or U8 with MXFP4" : "", ", got ",
+                     IsLarge(id.role) ? ", F8_E4M3, or U8 with MXFP4" : "", ", got ",
                      DTypeText(dtype));
     }
     matrix.transposed = IsVector(id.role) || (transposed && stacked && dtype != DType::kU8);

@@ -4,5 +4,5 @@ target_link_libraries(expertd_base PUBLIC absl::status absl::statusor absl::stri
 
 add_library(expertd_program program.cc)
 target_link_libraries(expertd_program
-  PUBLIC expertd_base absl::flags
+  PUBLIC expertd_base absl::flags absl::time
   PRIVATE absl::flags_parse absl::flags_reflection absl::synchronization)

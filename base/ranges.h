@@ -9,6 +9,11 @@
 
 namespace expertd {
 
+// "4-7" for 4 numbers from 4.
+inline std::string RangeText(int first, int count) {
+  return absl::StrCat(first, "-", first + count - 1);
+}
+
 // "0-3, 5, 7-8" for ascending `numbers`.
 inline std::string RangesText(std::span<const int> numbers) {
   std::string text;

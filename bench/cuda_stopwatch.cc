@@ -54,7 +54,7 @@ class CudaStopwatch final : public Stopwatch {
   }
 
   absl::Status Enqueue(const Call& call) const {
-    if (timed_ == Timed::kLayer) return PipelineOf(call).Run(nullptr, nullptr);
+    if (timed_ == Timed::kLayer) return PipelineOf(call).Run({});
     return PipelineOf(call).RunAlone(timed_ == Timed::kTopK ? Stage::kTopK : Stage::kFinalize,
                                      reinterpret_cast<std::int32_t*>(call.output.get()));
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "client/loop.h"
 #include "client/optional_inputs.h"
 #include "proto/codec.h"
 #include "tensor/dtype.h"
@@ -14,8 +15,14 @@
 namespace expertd {
 namespace {
 
-// Small enough that one piece travels while another runs, and large enough to fill a batch well.
-constexpr std::int64_t kPieceBytes = 4 << 20;
+using Response = v1::ForwardResponse;
+
+// Up to this size, a call is quickest in one piece.
+constexpr std::int64_t kWholeBytes = 256 << 10;
+// Two for each connection, so that one is copied while the other travels.
+constexpr int kPiecesWanted = 2 * kStripes;
+// A larger piece would fall out of the cores' caches, and keep its server waiting for the first.
+constexpr std::int64_t kPieceBytes = 1 << 20;
 
 std::span<const std::int64_t> Leading(const Shape& shape) {
   return std::span(shape).first(shape.size() - 1);
@@ -55,6 +62,24 @@ absl::Status Receive(const char* name, const v1::Tensor& tensor, const Payloads&
   return absl::OkStatus();
 }
 
+absl::Status ReceiveOutput(const Reply& reply, const MutableTensorView& into) {
+  return Receive("output", reply.header.output(), reply.payloads, Response::kOutputFieldNumber,
+                 into);
+}
+
+// In FP32, with one rounding at the end.
+absl::Status AddOutputs(std::span<const Reply> replies, const MutableTensorView& into) {
+  std::vector<float> sum(into.bytes.size() / SizeOf(into.dtype));
+  std::vector<float> term(sum.size());
+  for (const Reply& reply : replies) {
+    EXPERTD_RETURN_IF_ERROR(
+        ReceiveOutput(reply, {DType::kF32, into.shape, std::as_writable_bytes(std::span(term))}));
+    std::ranges::transform(sum, term, sum.begin(), std::plus());
+  }
+  Convert(DType::kF32, sum.data(), into.dtype, into.bytes.data(), std::ssize(sum));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
@@ -67,6 +92,9 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
   };
   EXPERTD_RETURN_IF_ERROR(check("hidden_states", call.hidden_states));
   EXPERTD_RETURN_IF_ERROR(check("output", call.output));
+  if (!IsFloat(call.output.dtype)) {
+    return Invalid("output_dtype: expected BF16 or F16 or F32, got ", DTypeText(call.output.dtype));
+  }
   for (const auto& [name, member] : kOptionalInputs) {
     if (const auto& tensor = call.*member) EXPERTD_RETURN_IF_ERROR(check(name, *tensor));
   }
@@ -77,7 +105,9 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
   Pieces pieces(call);
   pieces.tokens_ =
       std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
-  pieces.tokens_per_piece_ = std::max<std::int64_t>(kPieceBytes / widest_row, 1);
+  const std::int64_t bytes =
+      std::clamp(pieces.tokens_ * widest_row / kPiecesWanted, kWholeBytes, kPieceBytes);
+  pieces.tokens_per_piece_ = (bytes + widest_row - 1) / widest_row;
   return pieces;
 }
 
@@ -94,15 +124,18 @@ View Pieces::RowsOf(const View& tensor, std::int64_t piece) const {
           .bytes = tensor.bytes.subspan(first * RowBytes(tensor), rows * RowBytes(tensor))};
 }
 
-grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const std::string& fingerprint) const {
+grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const Envelope& envelope) const {
   using Fields = v1::ForwardRequest;
   Fields header;
   header.set_layer(call_->layer);
-  header.set_output_dtype(ToWire(call_->output.dtype));
+  header.set_output_dtype(ToWire(envelope.to_be_summed ? DType::kF32 : call_->output.dtype));
   header.set_return_routing(call_->routes_used.has_value());
   header.set_routed_only(call_->routed_only);
-  header.set_allow_partial(call_->allow_partial);
-  header.set_fingerprint(fingerprint);
+  header.set_allow_partial(call_->allow_partial || envelope.to_be_summed);
+  header.set_fingerprint(envelope.fingerprint);
+  header.set_id(envelope.id);
+  header.set_timeout_seconds(envelope.timeout_seconds);
+  if (count() > 1) header.set_call_tokens(tokens_);
 
   std::vector<OutgoingTensor> tensors;
   const auto send = [&](int field, const TensorView& whole) {
@@ -114,29 +147,24 @@ grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const std::string& fi
   };
   send(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
   for (const auto& [name, member] : kOptionalInputs) {
-    if (const auto& tensor = call_->*member) {
+    if (const auto& tensor = (*call_).*member) {
       send(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
     }
   }
   return Encode(header, tensors);
 }
 
-absl::Status Pieces::DecodeReply(std::int64_t piece, const grpc::ByteBuffer& reply,
-                                 ForwardStats& stats) const {
-  using Fields = v1::ForwardResponse;
-  Fields header;
-  EXPERTD_ASSIGN_OR_RETURN(const Payloads payloads, Payloads::Decode(reply, header));
-  stats.queue_seconds += header.queue_seconds();
-  stats.compute_seconds += header.compute_seconds();
-  stats.batch_tokens = std::max(stats.batch_tokens, header.batch_tokens());
+absl::Status Pieces::DecodeReplies(std::int64_t piece, std::span<const Reply> replies) const {
   if (const auto& used = call_->routes_used) {
+    const auto& [header, payloads] = replies.front();
     EXPERTD_RETURN_IF_ERROR(Receive("routes_used.ids", header.topk_ids(), payloads,
-                                    Fields::kTopkIdsFieldNumber, RowsOf(used->ids, piece)));
+                                    Response::kTopkIdsFieldNumber, RowsOf(used->ids, piece)));
     EXPERTD_RETURN_IF_ERROR(Receive("routes_used.weights", header.topk_weights(), payloads,
-                                    Fields::kTopkWeightsFieldNumber, RowsOf(used->weights, piece)));
+                                    Response::kTopkWeightsFieldNumber,
+                                    RowsOf(used->weights, piece)));
   }
-  return Receive("output", header.output(), payloads, Fields::kOutputFieldNumber,
-                 RowsOf(call_->output, piece));
+  const MutableTensorView output = RowsOf(call_->output, piece);
+  return replies.size() == 1 ? ReceiveOutput(replies.front(), output) : AddOutputs(replies, output);
 }
 
 absl::Status Pieces::Locate(std::int64_t piece, const absl::Status& status) const {

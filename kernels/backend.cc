@@ -59,7 +59,10 @@ int Residency::CountOf(Product product) const {
 
 absl::Status Backend::Run(const Batch& batch) {
   EXPERTD_RETURN_IF_ERROR(Start(batch));
-  return Wait();
+  for (Progress progress = {}; progress != Progress::kDone;) {
+    EXPERTD_ASSIGN_OR_RETURN(progress, Poll());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Backend::Load(const WeightSource& source, const Residency& residency,

@@ -53,8 +53,10 @@ using HostMemory = std::unique_ptr<std::byte, void (*)(void*)>;
 // Told the number of matrices loaded so far and the total. An error stops the load.
 using LoadProgress = std::function<absl::Status(std::int64_t done, std::int64_t total)>;
 
+enum class Progress : std::uint8_t { kComputing, kCopyingOut, kDone };
+
 // Runs batches on one device. A token's output has the same bits in any batch. One thread at a time
-// may use a backend. An error from Start or Wait means that the device is lost.
+// may use a backend. An error from Start or Poll means that the device is lost.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -69,14 +71,22 @@ class Backend {
   absl::Status Load(const WeightSource& source, const Residency& residency,
                     const LoadProgress& progress);
 
+  // Whether the device works apart from the host's cores. Then a second batch may be started before
+  // the first is done, and the copies of one overlap the computing of the other.
+  virtual bool asynchronous() const { return false; }
+
   // Begins a batch of at least one token within the budget, on a layer that is loaded. It returns
-  // quickly; `batch` and its buffers must stay as they are until Wait returns.
+  // quickly; `batch` and its buffers must stay as they are until it is done.
   virtual absl::Status Start(const Batch& batch) = 0;
 
-  // Returns once the batch that was started has its outputs written.
-  virtual absl::Status Wait() = 0;
+  // How far the oldest batch has come. Once it is done, its outputs are written and the next batch
+  // is the oldest. A backend that computes on the host does so in this call.
+  virtual absl::StatusOr<Progress> Poll() = 0;
 
-  // Start, then Wait.
+  // The routes that each expert held got in the batch last done. Valid until the next Start.
+  virtual std::span<const int> rows_of_expert() const = 0;
+
+  // Starts a batch, with no other running, and polls until it is done.
   absl::Status Run(const Batch& batch);
 
   // What Load allocated.

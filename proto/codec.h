@@ -62,4 +62,10 @@ class Payloads {
   std::map<int, Range> ranges_;
 };
 
+// A message from a server.
+struct Reply {
+  v1::ForwardResponse header;
+  Payloads payloads;
+};
+
 }  // namespace expertd

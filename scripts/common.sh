@@ -4,12 +4,13 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
 build_packages=(
   cmake g++ ninja-build pkg-config
   libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgrpc++-dev libgtest-dev
-  libhwy-dev libprotobuf-dev libspdlog-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
-  protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  libhwy-dev libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev
+  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
 
 # Installs those of the named Debian or Ubuntu packages that are missing.
@@ -49,3 +50,26 @@ install_python_tools() {
   "$venv/bin/pip" install --quiet --no-compile --requirement "$wanted" >&2
   cp "$wanted" "$venv/requirements.txt"
 }
+
+# Puts a Kubernetes API server, etcd and kubectl in $tools. Without micromamba it does nothing.
+install_kubernetes() {
+  [[ -x $tools/kubernetes/bin/kube-apiserver ]] && return
+  command -v micromamba >/dev/null || return 0
+  echo "Installing Kubernetes in $tools" >&2
+  micromamba create --quiet --yes --prefix "$tools/kubernetes" --channel conda-forge \
+    etcd kubernetes-client=1.34 kubernetes-server=1.34 >&2
+}
+
+# Unpacks Prometheus and promtool in $tools, since installing the package would start a service.
+install_prometheus() (
+  [[ -x $tools/prometheus/usr/bin/promtool ]] && return
+  echo "Unpacking Prometheus in $tools" >&2
+  local packages=(prometheus) package sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq >&2 || return
+  # Later releases have promtool in a package of its own.
+  [[ $(apt-cache depends prometheus) == *promtool* ]] && packages+=(promtool)
+  mkdir -p "$tools/prometheus" && cd "$tools/prometheus" || return
+  apt-get download -qq "${packages[@]}" >&2 || return
+  for package in *.deb; do dpkg --extract "$package" . && rm "$package" || return; done
+)

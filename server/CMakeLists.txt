@@ -7,20 +7,22 @@ target_link_libraries(expertd_checkpoint
   PUBLIC expertd_backend nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::xxhash absl::str_format)
 
-add_library(expertd_engine engine/batcher.cc engine/buffer_pool.cc engine/engine.cc)
+add_library(expertd_engine engine/batcher.cc engine/buffer_pool.cc engine/engine.cc engine/policy.cc)
 target_link_libraries(expertd_engine PUBLIC expertd_backend)
 
-add_library(expertd_metrics metrics/exposer.cc metrics/metrics.cc)
+add_library(expertd_metrics metrics/expert_loads.cc metrics/exposer.cc metrics/metrics.cc)
 target_link_libraries(expertd_metrics
   PUBLIC expertd_engine prometheus-cpp::core
-  PRIVATE civetweb::civetweb)
+  PRIVATE civetweb::civetweb spdlog::spdlog)
 
-add_library(expertd_rpc rpc/forward.cc rpc/rpc_server.cc rpc/service.cc rpc/validation.cc)
+add_library(expertd_rpc
+  rpc/dispatcher.cc rpc/forward.cc rpc/health.cc rpc/request_path.cc rpc/rpc_server.cc
+  rpc/service.cc rpc/validation.cc)
 target_link_libraries(expertd_rpc
-  PUBLIC expertd_metrics expertd_proto
+  PUBLIC expertd_health_proto expertd_metrics expertd_net expertd_proto
   PRIVATE gRPC::grpc++_reflection)
 
-add_library(expertd_server address.cc server.cc)
+add_library(expertd_server server.cc)
 target_link_libraries(expertd_server PUBLIC expertd_checkpoint expertd_rpc)
 
 add_executable(expertd main.cc)

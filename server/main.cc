@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <numeric>
 #include <span>
 #include <string>
@@ -16,6 +17,7 @@
 #include "absl/flags/flag.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/flags.h"
 #include "base/host_limits.h"
 #include "base/program.h"
 #include "base/ranges.h"
@@ -33,32 +35,44 @@ ABSL_FLAG(std::string, device, "auto",
           "cuda, cpu, or auto: a Hopper GPU if there is one, else the CPU.");
 ABSL_FLAG(std::string, layers, "",
           "Hold only the MoE layers in this inclusive range, such as 0-11 or 7.");
+ABSL_FLAG(std::string, shard, "",
+          "As I/N: hold only the I-th, from 0, of N even runs of the MoE layers.");
 ABSL_FLAG(std::string, experts, "",
           "Hold only the experts in this inclusive range, such as 0-63. Outputs are partial sums.");
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address. Port 0 takes any free port.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464", "The HTTP address of /metrics.");
+ABSL_FLAG(std::string, health_listen, "",
+          "A plaintext gRPC address that serves health alone, for probes.");
+ABSL_FLAG(std::string, tls_cert, "",
+          "Mutual TLS: the server's certificate, in PEM. All three files are read again when they "
+          "change.");
+ABSL_FLAG(std::string, tls_key, "", "Mutual TLS: its key.");
+ABSL_FLAG(std::string, tls_ca, "",
+          "Mutual TLS: the authority that signed the callers' certificates.");
 ABSL_FLAG(bool, allow_unauthenticated, false,
           "Let --listen go beyond loopback, in plaintext and open to anyone.");
 ABSL_FLAG(int, max_batch_tokens, 4096,
           "The most tokens in a batch. Larger requests run in pieces.");
 ABSL_FLAG(int, queue_mib, 1024,
           "Memory for calls in progress. When it is full, calls get UNAVAILABLE.");
+ABSL_FLAG(absl::Duration, batch_timeout, absl::FromChrono(expertd::Server::Options().batch_timeout),
+          "After a batch this long the device counts as lost, and the server exits.");
+ABSL_FLAG(absl::Duration, slow_call, absl::FromChrono(expertd::Metrics::Options().slow_call),
+          "Log calls that take longer, one every 5 s at most.");
+ABSL_FLAG(bool, expert_metrics, false, "Also count the routes to each expert of each layer.");
 ABSL_FLAG(int, cpu_threads, 0, "Threads of the CPU backend. 0 takes one for each available core.");
 
 namespace expertd {
 namespace {
+
+// Within Kubernetes' usual grace period.
+constexpr auto kTimeToStop = std::chrono::seconds(25);
 
 constexpr const char* kUsage =
     R"(Keeps a model's Mixture-of-Experts layers on a GPU, and runs them for gRPC callers.
 
   expertd --model=DIR [flags]
   expertd --demo[=PRESET] [flags])";
-
-absl::StatusOr<int> FlagInRange(const absl::Flag<int>& flag, int least, int most) {
-  const int value = absl::GetFlag(flag);
-  if (value >= least && value <= most) return value;
-  return Invalid("--", flag.Name(), " must be ", least, " to ", most, ", got ", value);
-}
 
 absl::StatusOr<Model> OpenModel() {
   const std::string directory = absl::GetFlag(FLAGS_model);
@@ -92,8 +106,25 @@ absl::StatusOr<std::vector<int>> Select(const absl::Flag<std::string>& flag,
                  all);
 }
 
+absl::StatusOr<std::vector<int>> SelectShard(const std::vector<int>& layers) {
+  const std::string shard = absl::GetFlag(FLAGS_shard);
+  if (shard.empty()) return Select(FLAGS_layers, layers, "MoE layers");
+  if (!absl::GetFlag(FLAGS_layers).empty()) return Invalid("give either --shard or --layers");
+  const std::vector<std::string> parts = absl::StrSplit(shard, '/');
+  int index = 0;
+  int count = 0;
+  if (parts.size() != 2 || !absl::SimpleAtoi(parts[0], &index) ||
+      !absl::SimpleAtoi(parts[1], &count) || index < 0 || index >= count ||
+      count > std::ssize(layers)) {
+    return Invalid("--shard must be I/N, with I from 0 to N-1 and N at most the model's ",
+                   layers.size(), " MoE layers, got '", shard, "'");
+  }
+  const auto start = [&](int run) { return layers.begin() + run * std::ssize(layers) / count; };
+  return std::vector(start(index), start(index + 1));
+}
+
 absl::Status SelectParts(const WeightSource& weights, Server::Options& options) {
-  EXPERTD_ASSIGN_OR_RETURN(options.layers, Select(FLAGS_layers, weights.layers(), "MoE layers"));
+  EXPERTD_ASSIGN_OR_RETURN(options.layers, SelectShard(weights.layers()));
   std::vector<int> experts(weights.spec().num_experts);
   std::iota(experts.begin(), experts.end(), 0);
   EXPERTD_ASSIGN_OR_RETURN(experts, Select(FLAGS_experts, experts, "experts"));
@@ -101,21 +132,38 @@ absl::Status SelectParts(const WeightSource& weights, Server::Options& options) 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Server::Options> ReadOptions() {
-  Server::Options options;
+absl::Status ReadPorts(Server::Options& options) {
+  options.tls = {absl::GetFlag(FLAGS_tls_cert), absl::GetFlag(FLAGS_tls_key),
+                 absl::GetFlag(FLAGS_tls_ca)};
   EXPERTD_ASSIGN_OR_RETURN(options.listen, Address::Parse(absl::GetFlag(FLAGS_listen)));
-  if (!options.listen.loopback && !absl::GetFlag(FLAGS_allow_unauthenticated)) {
+  EXPERTD_ASSIGN_OR_RETURN(const std::vector<Address> bound, options.listen.Resolve());
+  if (!std::ranges::all_of(bound, &Address::IsLoopback) && options.tls.empty() &&
+      !absl::GetFlag(FLAGS_allow_unauthenticated)) {
     return Invalid("other machines can reach --listen=", options.listen.Text(),
-                   ", and calls are neither encrypted nor authenticated; if your network protects "
-                   "it, add --allow_unauthenticated");
+                   "; give --tls_cert, --tls_key and --tls_ca, or if your network protects the "
+                   "port, --allow_unauthenticated");
   }
   EXPERTD_ASSIGN_OR_RETURN(options.metrics_listen,
                            Address::Parse(absl::GetFlag(FLAGS_metrics_listen)));
+  if (const std::string health = absl::GetFlag(FLAGS_health_listen); !health.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(options.health_listen, Address::Parse(health));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Server::Options> ReadOptions() {
+  Server::Options options;
+  EXPERTD_RETURN_IF_ERROR(ReadPorts(options));
+  EXPERTD_ASSIGN_OR_RETURN(options.batch_timeout,
+                           DurationFlag(FLAGS_batch_timeout, absl::Milliseconds(10)));
+  EXPERTD_ASSIGN_OR_RETURN(options.metrics.slow_call,
+                           DurationFlag(FLAGS_slow_call, absl::ZeroDuration()));
+  options.metrics.per_expert = absl::GetFlag(FLAGS_expert_metrics);
   EXPERTD_ASSIGN_OR_RETURN(options.max_batch_tokens,
                            FlagInRange(FLAGS_max_batch_tokens, 1, BatchBudget::kMaxTokens));
   EXPERTD_ASSIGN_OR_RETURN(const std::int64_t queue_mib, FlagInRange(FLAGS_queue_mib, 1, 1 << 16));
   options.queue_bytes = queue_mib << 20;
-  options.rpc_threads = std::clamp(AvailableCores() / 4, 1, 8);
+  options.rpc_threads = std::clamp(AvailableCores() / 2, 1, 4);
   options.on_device_lost = [] { kill(getpid(), SIGTERM); };  // Wakes the main thread.
   return options;
 }
@@ -136,7 +184,12 @@ absl::Status LoadWithProgress(Server& server, const std::string& what, const sig
   Clock::time_point last_logged = start;
   return server.Load([&](std::int64_t done, std::int64_t total) {
     const Clock::time_point now = Clock::now();
-    if (done == 1) spdlog::info("loading {}", what);
+    if (done == 1) {
+      spdlog::info("loading {}", what);
+      if (const auto& health = server.options().health_listen) {
+        spdlog::info("health on {}", health->Text());
+      }
+    }
     if (done == total || now - last_logged > std::chrono::seconds(2)) {
       spdlog::info("loaded {}% in {:.1f} s", 100 * done / total, Seconds(now - start));
       last_logged = now;
@@ -144,6 +197,23 @@ absl::Status LoadWithProgress(Server& server, const std::string& what, const sig
     const timespec no_wait = {};
     return sigtimedwait(&stop, nullptr, &no_wait) > 0 ? absl::CancelledError() : absl::OkStatus();
   });
+}
+
+// It ends the process itself: neither a device that hangs nor a caller that reads nothing may keep
+// it from exiting in time.
+[[noreturn]] void Stop(Server& server) {
+  spdlog::info("draining");
+  const Clock::time_point deadline = Clock::now() + kTimeToStop;
+  auto drained = std::async(std::launch::async, &Server::Drain, &server);
+  if (drained.wait_until(deadline) == std::future_status::timeout) {
+    spdlog::error("the calls accepted did not end within {} s", kTimeToStop.count());
+    std::_Exit(EXIT_FAILURE);
+  }
+  const absl::Status status = drained.get();
+  if (!status.ok()) spdlog::error("{}", OneLine(status.message()));
+  const auto closed = std::async(std::launch::async, &Server::Close, &server);
+  closed.wait_until(deadline);
+  std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 absl::Status Serve(const std::vector<std::string>& arguments) {
@@ -173,12 +243,11 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   const absl::Status loaded = LoadWithProgress(*server, what, stop);
   if (!loaded.ok()) return absl::IsCancelled(loaded) ? absl::OkStatus() : loaded;
   spdlog::info("ready on {}, with metrics at http://{}/metrics", server->options().listen.Text(),
-               server->options().metrics_listen.Text());
+               server->options().metrics_listen.value_or(Address()).Text());
 
   for (int signal = 0; sigwait(&stop, &signal) != 0;) {
   }
-  spdlog::info("draining");
-  return server->Drain();
+  Stop(*server);
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/polling.h"
+#include "base/ranges.h"
 #include "base/status.h"
 #include "proto/codec.h"
 #include "server/checkpoint/fingerprint.h"
@@ -47,16 +49,32 @@ Server::Server(Model model, std::unique_ptr<Backend> backend, Options options)
       backend_(std::move(backend)),
       options_(std::move(options)),
       residency_(*model_.weights, options_.layers, options_.max_batch_tokens, options_.experts),
-      metrics_([this] { return pool_->bytes_in_use(); }),
-      engine_(*backend_, {.budget = residency_.budget,
-                          .on_batch = [this](const Batch& batch) { metrics_.RecordBatch(batch); },
-                          .on_device_lost =
-                              [this] {
-                                rpc_->SetServing(false);
-                                options_.on_device_lost();
-                              }}) {}
+      metrics_(residency_, options_.metrics),
+      engine_(*backend_, EngineOptions()) {}
 
-Server::~Server() { engine_.Drain(); }
+Server::~Server() {
+  engine_.Drain();
+  Close();
+}
+
+// The CPU backend needs every core for itself.
+bool Server::Polls() const { return backend_->asynchronous() && HasCoresToPoll(); }
+
+Engine::Options Server::EngineOptions() {
+  // With only some layers here, a convoy would leave the other servers idle.
+  const bool whole = options_.layers == model_.weights->layers();
+  return {.batching = {.budget = residency_.budget,
+                       .layers = options_.layers,
+                       .policy = whole ? Policy::kConvoy : Policy::kOldestFirst},
+          .polls = Polls(),
+          .batch_timeout = options_.batch_timeout,
+          .on_batch = [this](const BatchReport& report) { metrics_.RecordBatch(report); },
+          .on_device_lost =
+              [this] {
+                SetHealth(/*ready=*/false);
+                options_.on_device_lost();
+              }};
+}
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Listen(Model model,
                                                        std::unique_ptr<Backend> backend,
@@ -71,20 +89,64 @@ absl::Status Server::Open() {
   EXPERTD_ASSIGN_OR_RETURN(auto description, Describe(model_, *backend_, residency_));
   EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
   pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
-  service_ = std::make_unique<ExpertsService>(std::move(description), engine_, *pool_, metrics_);
-  EXPERTD_ASSIGN_OR_RETURN(
-      rpc_, RpcServer::Start(options_.listen.Text(), *service_, options_.rpc_threads));
-  options_.listen.port = rpc_->port();
-  EXPERTD_ASSIGN_OR_RETURN(exposer_, Exposer::Start(options_.metrics_listen.Text(), metrics_));
-  options_.metrics_listen.port = exposer_->port();
+  path_ = std::make_unique<RequestPath>(std::move(description), engine_, *pool_, metrics_);
+  const auto open_port = [&](Address& address, RpcServer::Options options) -> absl::Status {
+    options.address = address.Text();
+    EXPERTD_ASSIGN_OR_RETURN(auto port, RpcServer::Start(options));
+    address.port = port->port();
+    ports_.push_back(std::move(port));
+    return absl::OkStatus();
+  };
+  EXPERTD_RETURN_IF_ERROR(open_port(options_.listen, {.path = path_.get(),
+                                                      .tls = options_.tls,
+                                                      .threads = options_.rpc_threads,
+                                                      .polls = Polls()}));
+  if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(open_port(*options_.health_listen, {}));
+  AddGauges();
+  if (!options_.metrics_listen) return absl::OkStatus();
+  EXPERTD_ASSIGN_OR_RETURN(exposer_, Exposer::Start(options_.metrics_listen->Text(), metrics_));
+  options_.metrics_listen->port = exposer_->port();
   return absl::OkStatus();
+}
+
+void Server::AddGauges() {
+  const v1::DescribeResponse& model = path_->model();
+  const auto one = [] { return 1; };
+  metrics_.AddGauge("expertd_build_info", "The program's version.", one,
+                    {{"version", model.version()}});
+  const ExpertRange& experts = residency_.experts;
+  metrics_.AddGauge("expertd_model_info", "What the server holds.", one,
+                    {{"family", model.family()},
+                     {"fingerprint", model.fingerprint()},
+                     {"device", model.device()},
+                     {"layers", RangesText(options_.layers)},
+                     {"experts", RangeText(experts.first, experts.count)}});
+  metrics_.AddGauge("expertd_ready", "Whether requests are accepted.",
+                    [this] { return engine_.Availability().ok(); });
+  metrics_.AddGauge("expertd_resident_bytes", "Device memory of the weights and scratch.",
+                    [this] { return resident_bytes_.load(); });
+  metrics_.AddGauge("expertd_queue_requests", "Requests that wait for the device.",
+                    [this] { return engine_.waiting(); });
+  metrics_.AddGauge("expertd_queue_bytes",
+                    "Memory held by requests that are queued, running or being answered.",
+                    [this] { return pool_->bytes_in_use(); });
+  metrics_.AddGauge("expertd_queue_capacity_bytes", "The most memory that requests may hold.",
+                    [this] { return pool_->capacity(); });
+}
+
+void Server::SetHealth(bool ready) {
+  const std::lock_guard lock(health_mutex_);
+  const bool alive = engine_.state() != Engine::State::kLost;
+  for (const auto& port : ports_) port->SetHealth({.ready = ready && alive, .alive = alive});
 }
 
 absl::Status Server::Load(const LoadProgress& progress) {
   EXPERTD_RETURN_IF_ERROR(backend_->Load(*model_.weights, residency_, progress));
   EXPERTD_RETURN_IF_ERROR(WarmUp());
+  resident_bytes_ = backend_->footprint().scratch;
+  for (const auto& [layer, bytes] : backend_->footprint().layers) resident_bytes_ += bytes;
   engine_.Open();
-  rpc_->SetServing(true);
+  SetHealth(/*ready=*/true);
   return absl::OkStatus();
 }
 
@@ -102,10 +164,15 @@ absl::Status Server::WarmUp() {
 }
 
 absl::Status Server::Drain() {
-  rpc_->SetServing(false);
+  SetHealth(/*ready=*/false);
   engine_.Drain();
   const absl::Status end = engine_.Availability();
   return absl::IsInternal(end) ? end : absl::OkStatus();
+}
+
+void Server::Close() {
+  for (auto& port : ports_) port.reset();
+  ports_.clear();
 }
 
 }  // namespace expertd

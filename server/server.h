@@ -1,16 +1,19 @@
 // The whole server: a model on a backend, behind an engine, gRPC and a metrics port.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "expertd/tls_files.h"
 #include "kernels/backend.h"
-#include "server/address.h"
+#include "net/address.h"
 #include "server/checkpoint/checkpoint.h"
 #include "server/engine/buffer_pool.h"
 #include "server/engine/engine.h"
@@ -19,7 +22,7 @@
 
 namespace expertd {
 
-class ExpertsService;
+class RequestPath;
 class RpcServer;
 
 class Server {
@@ -28,11 +31,15 @@ class Server {
     std::vector<int> layers;             // Some of the model's, ascending.
     std::optional<ExpertRange> experts;  // By default, all.
     Address listen;
-    Address metrics_listen;
+    std::optional<Address> metrics_listen;
+    std::optional<Address> health_listen;  // A plaintext port that serves health alone.
+    TlsFiles tls;
     int max_batch_tokens = 0;
     std::int64_t queue_bytes = 0;
     int rpc_threads = 1;
-    // Called once, on the device thread. By then health says NOT_SERVING.
+    Clock::duration batch_timeout = Engine::Options().batch_timeout;
+    Metrics::Options metrics;
+    // Called once, on one of the engine's threads. By then health says NOT_SERVING.
     std::function<void()> on_device_lost = [] {};
   };
 
@@ -48,8 +55,14 @@ class Server {
   // Loads the weights, runs a first batch, and begins to serve.
   absl::Status Load(const LoadProgress& progress);
 
-  // Turns health to NOT_SERVING and finishes what was accepted. Fails if the device was lost.
+  // Turns health to NOT_SERVING and finishes what was accepted. Fails if the device was lost,
+  // and then destroying the server waits for a device that may hang.
   absl::Status Drain();
+
+  // After Drain: gives replies a few seconds to leave, and closes the gRPC ports.
+  void Close();
+
+  Metrics& metrics() { return metrics_; }
 
   // With the ports that were bound.
   const Options& options() const { return options_; }
@@ -58,7 +71,11 @@ class Server {
   Server(Model model, std::unique_ptr<Backend> backend, Options options);
 
   absl::Status Open();
+  void AddGauges();
   absl::Status WarmUp();
+  void SetHealth(bool ready);
+  Engine::Options EngineOptions();
+  bool Polls() const;
 
   Model model_;
   std::unique_ptr<Backend> backend_;
@@ -67,9 +84,11 @@ class Server {
   std::shared_ptr<BufferPool> pool_;
   Metrics metrics_;
   Engine engine_;
+  std::unique_ptr<RequestPath> path_;
+  std::atomic<std::int64_t> resident_bytes_ = 0;
   std::optional<Exposer> exposer_;
-  std::unique_ptr<ExpertsService> service_;
-  std::unique_ptr<RpcServer> rpc_;
+  std::mutex health_mutex_;
+  std::vector<std::unique_ptr<RpcServer>> ports_;  // The main one first.
 };
 
 }  // namespace expertd

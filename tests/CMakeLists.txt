@@ -1,9 +1,16 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-add_executable(expertd_tests
-  client/failures_test.cc
-  client/round_trip_test.cc
+function(add_tests target)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE GTest::gmock_main)
+  # Test bodies are slow to optimise and gain nothing from it.
+  target_compile_options(${target} PRIVATE -O1)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+endfunction()
+
+# Weights, from the files to the kernels.
+add_tests(expertd_layer_tests
   kernels/accuracy_test.cc
   kernels/formats_test.cc
   kernels/invariance_test.cc
@@ -13,15 +20,27 @@ add_executable(expertd_tests
   kernels/reference_test.cc
   kernels/routing_test.cc
   kernels/simd_targets_test.cc
-  proto/codec_test.cc
-  server/batcher_test.cc
-  server/buffer_pool_test.cc
   server/checkpoint_test.cc
-  server/engine_test.cc
   tensor/dtype_test.cc
   tensor/safetensors_test.cc)
-target_link_libraries(expertd_tests
-  PRIVATE expertd_client expertd_devices expertd_reference expertd_server GTest::gmock_main hwy::hwy)
-# Test bodies are slow to optimise and gain nothing from it.
-target_compile_options(expertd_tests PRIVATE -O1)
-gtest_discover_tests(expertd_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+target_link_libraries(expertd_layer_tests
+  PRIVATE expertd_checkpoint expertd_devices expertd_reference hwy::hwy)
+
+# Without gRPC, whose own locks ThreadSanitizer cannot follow.
+add_tests(expertd_engine_tests
+  server/batcher_test.cc
+  server/buffer_pool_test.cc
+  server/engine_test.cc
+  server/policy_test.cc
+  server/simulation.cc
+  server/simulation_test.cc)
+target_link_libraries(expertd_engine_tests PRIVATE expertd_engine)
+
+add_tests(expertd_service_tests
+  client/failures_test.cc
+  client/round_trip_test.cc
+  client/several_servers_test.cc
+  net/event_loop_test.cc
+  proto/codec_test.cc)
+target_link_libraries(expertd_service_tests
+  PRIVATE expertd_client expertd_devices expertd_reference expertd_server)

@@ -1,7 +1,9 @@
 #include "client/expertctl/commands.h"
 
 #include <algorithm>
-#include <chrono>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <vector>
@@ -16,11 +18,6 @@
 
 namespace expertd {
 namespace {
-
-absl::Status FromServer(const ClientOptions& connection, const Status& status) {
-  if (status.ok()) return absl::OkStatus();
-  return absl::UnknownError(absl::StrCat(connection.target, ": ", status.ToString()));
-}
 
 // Owns the memory of the tensors that it makes.
 class Tensors {
@@ -66,9 +63,13 @@ absl::StatusOr<ForwardCall> ReadCall(const ForwardFiles& files, Tensors& tensors
 
 }  // namespace
 
+absl::Status FromServer(const Status& status) {
+  return status.ok() ? absl::OkStatus() : absl::UnknownError(status.ToString());
+}
+
 absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out) {
   ModelInfo info;
-  EXPERTD_RETURN_IF_ERROR(FromServer(connection, Client(connection).Describe(info)));
+  EXPERTD_RETURN_IF_ERROR(FromServer(Client(connection).Describe(info)));
   const auto line = [&](const char* name, const absl::AlphaNum& value) {
     out << absl::StrFormat("%-20s%s\n", absl::StrCat(name, ":"), OneLine(value.Piece()));
   };
@@ -80,7 +81,7 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
   line("hidden_size", info.hidden_size);
   line("expert_width", info.expert_width);
   line("num_experts", info.num_experts);
-  line("experts", absl::StrCat(info.first_expert, "-", info.first_expert + info.experts_held - 1));
+  line("experts", RangeText(info.first_expert, info.experts_held));
   line("top_k", info.top_k);
   line("latent_size", info.latent_size);
   line("shared_width", info.shared_width);
@@ -90,7 +91,17 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
   line("max_batch_tokens", info.max_batch_tokens);
   line("max_message_bytes", info.max_message_bytes);
   line("max_top_k", info.max_top_k);
-  return absl::OkStatus();
+  absl::Status all_ready;
+  for (const ServerInfo& server : info.servers) {
+    all_ready.Update(About(server.address, FromServer(server.status)));
+    if (info.servers.size() == 1 || !server.status.ok()) continue;
+    line("server",
+         server.fingerprint != info.fingerprint
+             ? absl::StrCat(server.address, " is ignored: it holds ", server.fingerprint)
+             : absl::StrCat(server.address, " holds layers ", RangesText(server.layers),
+                            ", experts ", RangeText(server.first_expert, server.experts_held)));
+  }
+  return all_ready;
 }
 
 absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles& files,
@@ -99,7 +110,7 @@ absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles&
   EXPERTD_ASSIGN_OR_RETURN(ForwardCall call, ReadCall(files, tensors));
   const Client client(connection);
   ModelInfo info;
-  EXPERTD_RETURN_IF_ERROR(FromServer(connection, client.Describe(info)));
+  EXPERTD_RETURN_IF_ERROR(FromServer(client.Describe(info)));
 
   const DType usual =
       DefaultOutputType(call.hidden_states.dtype, info.experts_held < info.num_experts);
@@ -115,16 +126,33 @@ absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles&
     results["topk_weights"] = AsConst(call.routes_used->weights);
   }
   ForwardStats stats;
-  const auto start = std::chrono::steady_clock::now();
-  EXPERTD_RETURN_IF_ERROR(FromServer(connection, client.Forward(call, &stats)));
-  const std::chrono::duration<double, std::milli> round_trip =
-      std::chrono::steady_clock::now() - start;
+  EXPERTD_RETURN_IF_ERROR(FromServer(client.Forward(call, &stats)));
   EXPERTD_RETURN_IF_ERROR(WriteSafetensors(files.output, results));
   out << absl::StrFormat("output: %s %s in %.3f ms (queue %.3f ms, compute %.3f ms)\n",
                          DTypeText(call.output.dtype), ShapeText(call.output.shape),
-                         round_trip.count(), stats.queue_seconds * 1e3,
+                         stats.round_trip_seconds * 1e3, stats.queue_seconds * 1e3,
                          stats.compute_seconds * 1e3);
   return absl::OkStatus();
+}
+
+absl::Status LoadCommand(const ClientOptions& connection, const LoadPlan& plan,
+                         const std::string& csv, std::ostream& out, std::ostream& progress) {
+  EXPERTD_ASSIGN_OR_RETURN(const LoadTallies tallies, RunLoad(connection, plan, progress));
+  const LoadTable table = Tabulate(tallies, Seconds(plan.duration));
+  PrintAligned(table, out);
+  if (!csv.empty()) {
+    std::ofstream file(csv);
+    PrintCsv(table, file);
+    if (!file.flush()) return Invalid("cannot write ", csv, ": ", std::strerror(errno));
+  }
+  std::vector<std::string> failed;
+  for (const auto& [tokens, tally] : tallies) {
+    for (const auto& [code, failures] : tally.failures) {
+      failed.push_back(absl::StrCat(failures.count, " calls of ", tokens, " tokens failed with ",
+                                    failures.last.ToString()));
+    }
+  }
+  return failed.empty() ? absl::OkStatus() : absl::UnknownError(absl::StrJoin(failed, " | "));
 }
 
 }  // namespace expertd

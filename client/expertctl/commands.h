@@ -6,9 +6,13 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "client/expertctl/load.h"
 #include "expertd/client.h"
 
 namespace expertd {
+
+// A status of the client's, with its code in the message.
+absl::Status FromServer(const Status& status);
 
 absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out);
 
@@ -24,5 +28,9 @@ struct ForwardFiles {
 
 absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles& files,
                             std::ostream& out);
+
+// Writes the table to `out`, and to the file `csv` unless that is empty. Fails if any call did.
+absl::Status LoadCommand(const ClientOptions& connection, const LoadPlan& plan,
+                         const std::string& csv, std::ostream& out, std::ostream& progress);
 
 }  // namespace expertd

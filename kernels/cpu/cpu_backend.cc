@@ -101,7 +101,7 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Wait() override {
+  absl::StatusOr<Progress> Poll() override {
     const bool latent = spec().latent_size > 0;
     const bool projects = latent && !kind_.routed_only;
     const bool shared = residency().CountOf(Product::kSharedUp) > 0 && !kind_.routed_only;
@@ -116,7 +116,14 @@ class CpuBackend final : public Backend {
     Combine(v);
     if (projects) RunDense(Product::kLatentOut, v, scratch_.x);
     Emit(ends, shared);
-    return absl::OkStatus();
+    rows_of_expert_.resize(plan_.first_row.size());
+    std::adjacent_difference(plan_.first_row.begin(), plan_.first_row.end(),
+                             rows_of_expert_.begin());
+    return Progress::kDone;
+  }
+
+  std::span<const int> rows_of_expert() const override {
+    return std::span(rows_of_expert_).subspan(1);
   }
 
  private:
@@ -321,6 +328,7 @@ class CpuBackend final : public Backend {
   std::vector<std::int32_t> ids_;  // [T, K]
   std::vector<float> weights_;     // [T, K]
   Plan plan_;
+  std::vector<int> rows_of_expert_;  // From element 1.
 };
 
 }  // namespace

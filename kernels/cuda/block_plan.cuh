@@ -91,7 +91,9 @@ class BlockPlan {
     }
     if (!Reports()) return;
     pass.plan.row_of_slot[slot] = row;
-    if (row >= 0) pass.plan.weights[slot] = weights_[slot];
+    if (row < 0) return;
+    pass.plan.weights[slot] = weights_[slot];
+    if (pass.routes.rows_of_expert != nullptr) pass.routes.rows_of_expert[expert] = record.rows;
   }
 
   alignas(16) float logits_[kFewLogits];

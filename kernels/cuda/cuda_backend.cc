@@ -1,6 +1,6 @@
 #include "kernels/cuda/cuda_backend.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace expertd::gpu {
 namespace {
@@ -8,12 +8,13 @@ namespace {
 // Left free for the driver, which loads each kernel at its first launch.
 constexpr std::int64_t kDriverReserveBytes = 128 << 20;
 
-// What cudaMalloc takes for the memory of a DeviceLayer or Scratch that `lay_out(arena)` makes.
-template <typename LayOut>
-std::int64_t BytesOf(const LayOut& lay_out) {
-  constexpr int kPageBytes = 2 << 20;
+constexpr int kTransfers = 2;
+
+// What cudaMalloc takes for the memory of a DeviceLayer or Scratch.
+template <typename Memory, typename... Arguments>
+std::int64_t BytesOf(const Arguments&... arguments) {
   Arena arena;
-  lay_out(arena);
+  const Memory counted(arguments..., arena);
   return RoundUp(arena.bytes(), kPageBytes);
 }
 
@@ -45,13 +46,12 @@ absl::StatusOr<Footprint> CudaBackend::Measure() {
   std::size_t free = 0;
   std::size_t total = 0;
   EXPERTD_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "to measure free memory"));
-  Footprint footprint = {
-      .scratch =
-          BytesOf([&](Arena& arena) { return Scratch(residency(), arena); }) + kDriverReserveBytes,
-      .free = static_cast<std::int64_t>(free)};
+  Footprint footprint = {.scratch = BytesOf<Scratch>(residency()) +
+                                    kTransfers * Transfer::DeviceBytes(residency()) +
+                                    kDriverReserveBytes,
+                         .free = static_cast<std::int64_t>(free)};
   for (const auto& layer : residency().layers) {
-    footprint.layers[layer.first] =
-        BytesOf([&](Arena& arena) { return DeviceLayer(residency(), layer.first, arena); });
+    footprint.layers[layer.first] = BytesOf<DeviceLayer>(residency(), layer.first);
   }
   return footprint;
 }
@@ -65,14 +65,12 @@ absl::Status CudaBackend::Allocate() {
     EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(bytes));
     layers_.try_emplace(layer, residency(), layer, arena);
   }
-  EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(footprint().scratch - kDriverReserveBytes));
+  EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(BytesOf<Scratch>(residency())));
   scratch_ = Scratch(residency(), arena);
-
-  const std::int64_t slots = residency().budget.slots;
-  EXPERTD_ASSIGN_OR_RETURN(routes_,
-                           AllocatePinned(slots * (SizeOf(DType::kI32) + SizeOf(DType::kF32))));
-  ids_ = reinterpret_cast<std::int32_t*>(routes_.get());
-  weights_ = reinterpret_cast<float*>(ids_ + slots);
+  for (int i = 0; i < kTransfers; ++i) {
+    EXPERTD_ASSIGN_OR_RETURN(Transfer transfer, Transfer::Create(residency(), stream()));
+    transfers_.push_back(std::move(transfer));
+  }
   EXPERTD_ASSIGN_OR_RETURN(loader_, Loader::Create(residency().spec, stream()));
   return absl::OkStatus();
 }
@@ -90,34 +88,23 @@ Pipeline CudaBackend::PipelineFor(const Batch& batch) const {
 }
 
 absl::Status CudaBackend::Start(const Batch& batch) {
-  running_ = &batch;
-  Pipeline pipeline = PipelineFor(batch);
+  Transfer& transfer = transfers_[started_++ % kTransfers];
+  EXPERTD_RETURN_IF_ERROR(transfer.CopyIn(batch));
+  Pipeline pipeline = PipelineFor(transfer.batch());
   EXPERTD_RETURN_IF_ERROR(pipeline.Ingest());
-  if (batch.kind.has_ids()) CopyRoutes(/*to_segments=*/false);
-  const bool uses_routes =
-      std::ranges::any_of(batch.segments, [](const Segment& s) { return s.ids.data != nullptr; });
-  return pipeline.Run(uses_routes ? ids_ : nullptr, weights_);
+  EXPERTD_RETURN_IF_ERROR(pipeline.Run(transfer.routes()));
+  return transfer.CopyOut();
 }
 
-absl::Status CudaBackend::Wait() {
-  EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "while running a batch"));
-  if (running_->kind.given != Given::kIdsAndWeights) CopyRoutes(/*to_segments=*/true);
-  return absl::OkStatus();
+absl::StatusOr<Progress> CudaBackend::Poll() {
+  EXPERTD_ASSIGN_OR_RETURN(const Progress progress, transfers_[done_ % kTransfers].Poll());
+  if (progress == Progress::kDone) ++done_;
+  return progress;
 }
 
-void CudaBackend::CopyRoutes(bool to_segments) {
-  int first = 0;
-  for (const Segment& segment : running_->segments) {
-    const int slots = segment.tokens * running_->kind.top_k;
-    const auto copy = [&](auto* own, auto* staged) {
-      std::copy_n(to_segments ? staged : own, slots, to_segments ? own : staged);
-    };
-    if (segment.ids) {
-      copy(segment.ids.Row<std::int32_t>(0), ids_ + first);
-      copy(segment.weights.Row<float>(0), weights_ + first);
-    }
-    first += slots;
-  }
+std::span<const int> CudaBackend::rows_of_expert() const {
+  return {transfers_[(done_ - 1) % kTransfers].routes().rows_of_expert,
+          static_cast<std::size_t>(residency().experts.count)};
 }
 
 }  // namespace expertd::gpu

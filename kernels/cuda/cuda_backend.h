@@ -11,11 +11,10 @@
 #include "kernels/cuda/loader.h"
 #include "kernels/cuda/pipeline.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/cuda/transfer.h"
 
 namespace expertd::gpu {
 
-// Kernels read and write the segments' pinned buffers in place, so a batch of any number of small
-// requests costs no copies of its own.
 class CudaBackend final : public Backend {
  public:
   // Takes the first visible GPU, or says why it cannot.
@@ -23,8 +22,10 @@ class CudaBackend final : public Backend {
 
   std::string device() const override { return "cuda: " + name_; }
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override;
+  bool asynchronous() const override { return true; }
   absl::Status Start(const Batch& batch) override;
-  absl::Status Wait() override;
+  absl::StatusOr<Progress> Poll() override;
+  std::span<const int> rows_of_expert() const override;
 
   // For callers whose tensors are already on the device. Valid after Load.
   Pipeline PipelineFor(const Batch& batch) const;
@@ -38,9 +39,6 @@ class CudaBackend final : public Backend {
   absl::Status LoadParameters(int layer, Parameters parameters) override;
   absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override;
 
-  // Copies routes between the running batch's segments and the arrays that the kernels see.
-  void CopyRoutes(bool to_segments);
-
   std::string name_;
   int sm_count_ = 0;
   Stream stream_;
@@ -48,10 +46,9 @@ class CudaBackend final : public Backend {
   std::map<int, DeviceLayer> layers_;
   Scratch scratch_;
   std::unique_ptr<Loader> loader_;
-  HostMemory routes_ = {nullptr, nullptr};
-  std::int32_t* ids_ = nullptr;  // [slots], in routes_.
-  float* weights_ = nullptr;     // [slots], in routes_.
-  const Batch* running_ = nullptr;
+  std::vector<Transfer> transfers_;  // Batches take them in turn.
+  std::size_t started_ = 0;
+  std::size_t done_ = 0;
 };
 
 }  // namespace expertd::gpu

@@ -73,9 +73,8 @@ absl::Status Pipeline::Ingest() {
   return Check(chain.error, "to read the inputs");
 }
 
-absl::Status Pipeline::Run(std::int32_t* ids, float* weights) {
-  pass_.ids = ids;
-  pass_.weights = weights;
+absl::Status Pipeline::Run(const Routes& routes) {
+  pass_.routes = routes;
   if (spec().latent_size == 0) {
     Prepare(scratch_.x, {Product::kUp, Product::kSharedUp});
   } else {
@@ -97,8 +96,7 @@ absl::Status Pipeline::RunAlone(Stage stage, std::int32_t* ids) {
   if (stage == Stage::kRouter) {
     LaunchRouter(pass_, scratch_.x.plain, nullptr, chain_);
   } else if (stage == Stage::kTopK) {
-    pass_.ids = ids;
-    pass_.weights = pass_.plan.weights;
+    pass_.routes = {ids, pass_.plan.weights};
     pass_.held = {};  // So that nothing is counted.
     LaunchSelect(pass_, chain_);
   } else {

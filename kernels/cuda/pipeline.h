@@ -20,8 +20,8 @@ class Pipeline {
   // Gathers the segments' inputs.
   absl::Status Ingest();
 
-  // From there to the segments' outputs. `ids` and `weights` stand in for their own: see Pass.
-  absl::Status Run(std::int32_t* ids, float* weights);
+  // From there to the segments' outputs. `routes` stands in for their ids and weights.
+  absl::Status Run(const Routes& routes);
 
   // For benchmarks: repeats one stage on what the scratch memory holds, and disturbs no later
   // batch.

@@ -59,6 +59,9 @@ __global__ void __launch_bounds__(kThreads) PlaceKernel(const __grid_constant__ 
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x)
     plan.tiles[record.first_tile + tile] = record;
+  if (blockIdx.x == 0 && rows > 0 && pass.routes.rows_of_expert != nullptr) {
+    pass.routes.rows_of_expert[threadIdx.x] = rows;
+  }
   if (slot == kThreads - 1) *plan.num_tiles = record.first_tile + tiles;
   __syncthreads();
 

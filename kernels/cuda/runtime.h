@@ -33,6 +33,9 @@ using DeviceMemory = Owned<std::byte*, cudaFree>;
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
+// cudaMalloc takes whole pages.
+inline constexpr int kPageBytes = 2 << 20;
+
 // The memory is zeroed, in `stream`'s order.
 inline absl::StatusOr<DeviceMemory> AllocateDevice(std::int64_t bytes, cudaStream_t stream) {
   void* pointer = nullptr;
@@ -56,9 +59,9 @@ inline absl::StatusOr<Stream> CreateStream() {
   return Stream(stream);
 }
 
-inline absl::StatusOr<Event> CreateEvent() {
+inline absl::StatusOr<Event> CreateEvent(unsigned flags = cudaEventDefault) {
   cudaEvent_t event = nullptr;
-  EXPERTD_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "to create an event"));
+  EXPERTD_RETURN_IF_ERROR(Check(cudaEventCreateWithFlags(&event, flags), "to create an event"));
   return Event(event);
 }
 

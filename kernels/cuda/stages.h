@@ -65,6 +65,14 @@ struct Matrix {
   constexpr int row_bytes() const { return StrideOf(width) * (scales == nullptr ? 2 : 1); }
 };
 
+// A batch's routes, as the host sees them.
+struct Routes {
+  // [T, K]. What the caller brings is read. The rest is written, unless `ids` is null.
+  std::int32_t* ids = nullptr;
+  float* weights = nullptr;
+  int* rows_of_expert = nullptr;  // [experts held], zero beforehand. Written unless it is null.
+};
+
 // One batch on one layer. A pointer to something that the layer lacks is null.
 struct Pass {
   LayerSpec spec;
@@ -76,9 +84,7 @@ struct Pass {
   int tile_tokens = 0;
   Plan plan;
   float* logits = nullptr;  // [T, router_shape.rows]
-  // [T, K]. What the caller brings is read. The rest is written, unless `ids` is null.
-  std::int32_t* ids = nullptr;
-  float* weights = nullptr;
+  Routes routes;
   const std::byte* router = nullptr;
   const float* router_bias = nullptr;
   const float* selection_bias = nullptr;

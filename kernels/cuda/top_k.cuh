@@ -195,22 +195,22 @@ __device__ Route FindRoute(const Pass& pass, const float* logits, int token, boo
   const bool exists = threadIdx.x % kWarpSize < pass.kind.top_k;
   const int slot = token * pass.kind.top_k + threadIdx.x % kWarpSize;
   Route route;
-  if (exists && pass.kind.has_ids()) route.expert = pass.ids[slot];
+  if (exists && pass.kind.has_ids()) route.expert = pass.routes.ids[slot];
   if (pass.kind.given == Given::kIdsAndWeights) {
-    if (exists) route.weight = pass.weights[slot];
+    if (exists) route.weight = pass.routes.weights[slot];
   } else {
     const bool weighs = report || pass.spec.weight_on_input;
     TokenRouter<kPerLane> router(pass, logits + token * pass.router_shape.rows, weighs);
-    report = report && exists && pass.ids != nullptr;
+    report = report && exists && pass.routes.ids != nullptr;
     if (!pass.kind.has_ids()) {
       route.expert = router.Choose();
-      if (report) pass.ids[slot] = route.expert;
+      if (report) pass.routes.ids[slot] = route.expert;
     }
     if (!weighs) return {pass.held.IndexOf(route.expert)};
     const float score = router.ScoreOf(route.expert);
     route.weight = router.Weigh(route.expert, score);
     if (pass.kind.has_ids() && pass.spec.router.skip_nonpositive && score <= 0) route = {};
-    if (report) pass.weights[slot] = route.weight;
+    if (report) pass.routes.weights[slot] = route.weight;
   }
   route.expert = pass.held.IndexOf(route.expert);
   return route;

@@ -7,6 +7,14 @@
 namespace expertd {
 namespace {
 
+// After this many large batches with no small request between, small callers count as gone.
+constexpr int kQuietBatches = 8;
+
+bool IsLarge(const Request& request) {
+  return request.whole.tokens > Batcher::kMaxSmallTokens ||
+         request.call_tokens > Batcher::kMaxSmallTokens;
+}
+
 absl::Status CheckStillWanted(const Request& request, Clock::time_point now) {
   if (now >= request.deadline)
     return absl::DeadlineExceededError("the deadline passed in the queue");
@@ -16,72 +24,149 @@ absl::Status CheckStillWanted(const Request& request, Clock::time_point now) {
   return absl::OkStatus();
 }
 
+// Time counts as compute while any piece runs, and else as queueing, so none counts twice.
+void UpdateTimes(Job& job, Clock::time_point now) {
+  if (now <= job.timed_until) return;
+  Clock::duration& time =
+      job.pieces_running > 0 ? job.outcome.compute_time : job.outcome.queue_time;
+  time += now - std::exchange(job.timed_until, now);
+}
+
 }  // namespace
 
+Batcher::Batcher(Options options)
+    : options_(std::move(options)),
+      small_(options_.layers.size()),
+      large_(options_.layers.size()),
+      small_traffic_(static_cast<int>(options_.layers.size())) {}
+
 void Batcher::Add(Job job, Clock::time_point now) {
-  job.waiting_since = now;
-  queues_[job.request.kind.layer].push_back(std::move(job));
+  const int place = PlaceOf(job.request.kind.layer);
+  const bool large = IsLarge(job.request);
+  if (!large) {
+    small_traffic_.RecordArrival(place);
+    small_expected_for_ = kQuietBatches;
+  }
+  Lane& lane = large ? large_ : small_;
+  Queue& queue = lane.queues[place];
+  job.waiting_since = job.timed_until = now;
+  SetTokensLeft(job, job.request.whole.tokens, lane, queue);
+  if (empty() && leaving_.empty()) ready_at_ = now + pieces_batch_time_ / 2;
+  if (queue.tokens >= job.request.call_tokens || lane.full_queues > 0) ready_at_ = {};
+  if (queue.jobs.empty()) lane.waiting_since[place] = now;
+  queue.jobs.push_back(std::move(job));
+  ++lane.jobs;
 }
 
 Work Batcher::Take(Clock::time_point now, std::vector<Job>& ended) {
   Work work = {.started = now};
-  while (work.jobs.empty() && !queues_.empty()) {
-    const auto oldest = std::ranges::min_element(
-        queues_, {}, [](const auto& entry) { return entry.second.front().waiting_since; });
-    Fill(work, oldest->second, ended);
-    if (oldest->second.empty()) queues_.erase(oldest);
+  while (work.jobs.empty() && !empty()) {
+    const bool large = LargeGoNext();
+    Lane& lane = large ? large_ : small_;
+    const Policy policy = large ? Policy::kOldestFirst : options_.policy;
+    const int place = ChoosePlace(policy, lane.waiting_since, small_traffic_.traffic(), now);
+    work.batch.kind = lane.queues[place].jobs.front().request.kind;
+    Fill(work, lane, place, ended);
+    if (large && !work.jobs.empty()) {
+      large_held_for_ = {};
+      if (small_expected_for_ > 0) --small_expected_for_;
+      Fill(work, small_, place, ended);  // They would wait for this batch anyway.
+    }
   }
   return work;
 }
 
-void Batcher::Fill(Work& work, std::deque<Job>& queue, std::vector<Job>& ended) const {
-  work.batch.kind = queue.front().request.kind;
-  int room = budget_.TokensAt(work.batch.kind.top_k);
-  std::vector<Job> passed_over;
-  for (; room > 0 && !queue.empty(); queue.pop_front()) {
-    Job& job = queue.front();
-    job.outcome.status = CheckStillWanted(job.request, work.started);
-    const Segment piece = NextPiece(job);
-    if (job.outcome.status.ok() && (job.request.kind != work.batch.kind || piece.tokens > room)) {
-      passed_over.push_back(std::move(job));
-      continue;
-    }
-    job.outcome.queue_time += work.started - job.waiting_since;
-    if (!job.outcome.status.ok()) {
-      ended.push_back(std::move(job));
-      continue;
-    }
-    room -= piece.tokens;
-    work.batch.segments.push_back(piece);
-    work.jobs.push_back(std::move(job));
-  }
-  std::move(passed_over.rbegin(), passed_over.rend(), std::front_inserter(queue));
-}
-
-Segment Batcher::NextPiece(const Job& job) const {
-  const Segment& whole = job.request.whole;
-  return whole.Slice(job.tokens_done, std::min(whole.tokens - job.tokens_done,
-                                               budget_.TokensAt(job.request.kind.top_k)));
-}
-
 void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended) {
+  if (work.jobs.empty()) return;
+  // A batch that was taken early had the device only once the one before it was done.
+  const Clock::duration time = now - std::max(work.started, last_completed_);
+  last_completed_ = now;
+  const int place = PlaceOf(work.batch.kind.layer);
+  if (work.jobs.front()->request.call_tokens > 0) pieces_batch_time_ = time;
+  if (IsLarge(work.jobs.front()->request)) {
+    large_batch_time_ = time;
+  } else {
+    if (large_.jobs > 0) large_held_for_ += time;
+    small_traffic_.RecordBatch(place, time, now);
+  }
+
   const int batch_tokens = work.batch.tokens();
-  for (std::size_t i = 0; i < work.jobs.size(); ++i) {
-    Job& job = work.jobs[i];
-    job.tokens_done += work.batch.segments[i].tokens;
-    job.outcome.compute_time += now - work.started;
-    job.outcome.batch_tokens = std::max(job.outcome.batch_tokens, batch_tokens);
-    if (job.tokens_done == job.request.whole.tokens) {
-      ended.push_back(std::move(job));
-    } else {
-      Add(std::move(job), now);
-    }
+  for (const JobRef job : work.jobs) {
+    UpdateTimes(*job, now);
+    --job->pieces_running;
+    job->outcome.batch_tokens = std::max(job->outcome.batch_tokens, batch_tokens);
+    if (job->tokens_left == 0) EndIfIdle(job, ended);
   }
 }
 
 void Batcher::Clear(std::vector<Job>& ended) {
-  for (auto& [layer, queue] : queues_) std::ranges::move(queue, std::back_inserter(ended));
-  queues_.clear();
+  for (Lane* lane : {&small_, &large_}) {
+    for (Queue& queue : lane->queues) std::ranges::move(queue.jobs, std::back_inserter(ended));
+    *lane = Lane(options_.layers.size());
+  }
+}
+
+int Batcher::PlaceOf(int layer) const {
+  const std::vector<int>& layers = options_.layers;
+  return static_cast<int>(std::ranges::lower_bound(layers, layer) - layers.begin());
+}
+
+bool Batcher::LargeGoNext() const {
+  return large_.jobs > 0 && (small_.jobs == 0 || large_held_for_ > large_batch_time_);
+}
+
+void Batcher::Fill(Work& work, Lane& lane, int place, std::vector<Job>& ended) {
+  Queue& queue = lane.queues[place];
+  const int limit = options_.budget.TokensAt(work.batch.kind.top_k);
+  int room = limit - work.batch.tokens();
+  const std::size_t most = work.jobs.size() + std::min<std::size_t>(queue.jobs.size(), room);
+  work.jobs.reserve(most);
+  work.batch.segments.reserve(most);
+
+  for (JobRef next = queue.jobs.begin(); room > 0 && next != queue.jobs.end();) {
+    const JobRef job = next++;
+    const Request& request = job->request;
+    job->outcome.status = CheckStillWanted(request, work.started);
+    const bool wanted = job->outcome.status.ok();
+    const int tokens = std::min(job->tokens_left, limit);
+    if (wanted && (request.kind != work.batch.kind || tokens > room)) continue;
+
+    UpdateTimes(*job, work.started);
+    if (wanted) {
+      const int first = request.whole.tokens - job->tokens_left;
+      work.batch.segments.push_back(request.whole.Slice(first, tokens));
+      work.jobs.push_back(job);
+      ++job->pieces_running;
+      room -= tokens;
+    }
+    SetTokensLeft(*job, wanted ? job->tokens_left - tokens : 0, lane, queue);
+    if (job->tokens_left > 0) {  // Its piece filled the batch, so the loop will not meet it again.
+      job->waiting_since = work.started;
+      queue.jobs.splice(queue.jobs.end(), queue.jobs, job);
+    } else {
+      leaving_.splice(leaving_.end(), queue.jobs, job);
+      --lane.jobs;
+      EndIfIdle(job, ended);
+    }
+  }
+  lane.waiting_since[place] = queue.jobs.empty() ? kNoneWaiting : queue.jobs.front().waiting_since;
+}
+
+void Batcher::SetTokensLeft(Job& job, int tokens, Lane& lane, Queue& queue) const {
+  const auto is_full = [&] {
+    return queue.tokens >= options_.budget.tokens || queue.slots >= options_.budget.slots;
+  };
+  const std::int64_t change = tokens - std::exchange(job.tokens_left, tokens);
+  if (is_full()) --lane.full_queues;
+  queue.tokens += change;
+  queue.slots += change * job.request.kind.top_k;
+  if (is_full()) ++lane.full_queues;
+}
+
+void Batcher::EndIfIdle(JobRef job, std::vector<Job>& ended) {
+  if (job->pieces_running > 0) return;
+  ended.push_back(std::move(*job));
+  leaving_.erase(job);
 }
 
 }  // namespace expertd

@@ -15,24 +15,29 @@ namespace expertd {
 // Thread-safe. It must be owned by a shared_ptr: buffers keep it alive.
 class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
+  using Owner = std::size_t;
+
   static constexpr int kAlignment = 256;
 
   BufferPool(HostMemory memory, std::int64_t bytes);
 
   // The buffer returns to the pool with its last owner. Fails at once: with UNAVAILABLE if there is
-  // no room now, and with RESOURCE_EXHAUSTED if there never could be.
-  absl::StatusOr<std::shared_ptr<std::byte>> Take(std::int64_t bytes);
+  // no room now, and with RESOURCE_EXHAUSTED if there never could be. An owner that already holds
+  // some gets no more than it leaves free, so that it cannot shut others out.
+  absl::StatusOr<std::shared_ptr<std::byte>> Take(std::int64_t bytes, Owner owner = 0);
 
+  std::int64_t capacity() const { return capacity_; }
   std::int64_t bytes_in_use() const;
 
  private:
-  void Return(std::int64_t offset, std::int64_t bytes);
+  void Return(std::int64_t offset, std::int64_t bytes, Owner owner);
 
   const HostMemory memory_;
   const std::int64_t capacity_;
   mutable std::mutex mutex_;
   std::map<std::int64_t, std::int64_t> gaps_;  // Offset to size; no two touch.
   std::int64_t in_use_ = 0;
+  std::map<Owner, std::int64_t> held_;  // None is zero.
 };
 
 }  // namespace expertd

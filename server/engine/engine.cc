@@ -1,7 +1,9 @@
 #include "server/engine/engine.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/polling.h"
 #include "base/status.h"
 
 namespace expertd {
@@ -14,73 +16,191 @@ void Answer(std::vector<Job>& ended) {
 
 }  // namespace
 
+// The device thread's own state.
+class Engine::DeviceLoop {
+ public:
+  explicit DeviceLoop(Engine& engine) : engine_(engine), backend_(engine.backend_) {}
+
+  // Returns when the engine is drained or lost, or with the device's error.
+  absl::Status Run() {
+    while (!batches_.empty() || !ended_.empty() || AwaitWork()) {
+      const absl::Status started = ShouldStart() ? StartNext() : absl::OkStatus();
+      Answer(ended_);  // The last batch's replies go out while this one runs.
+      EXPERTD_RETURN_IF_ERROR(started);
+      if (engine_.state_ == State::kLost) break;
+      if (batches_.empty()) continue;
+      EXPERTD_ASSIGN_OR_RETURN(progress_, backend_.Poll());
+      if (progress_ == Progress::kDone) {
+        CompleteOldest();
+      } else {
+        std::this_thread::yield();
+      }
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  // False if no more will come.
+  bool AwaitWork() {
+    const Clock::time_point end = Clock::now() + kPollingTime;
+    while (engine_.options_.polls && Clock::now() < end) {
+      if (HasWork()) return true;
+      std::this_thread::yield();
+    }
+    std::unique_lock lock(engine_.mutex_);
+    while (!HasWork()) {
+      const bool waiting = engine_.waiting_ > 0;
+      if (!waiting && engine_.state_ != State::kServing) return false;
+      engine_.work_came_.wait_until(lock,
+                                    waiting ? engine_.ready_at_.load() : Clock::time_point::max());
+    }
+    return true;
+  }
+
+  bool HasWork() const { return engine_.waiting_ > 0 && Clock::now() >= engine_.ready_at_.load(); }
+
+  // A batch that starts behind one that still computes misses whatever arrives meanwhile, so only a
+  // full one does.
+  bool ShouldStart() const {
+    if (!HasWork()) return false;
+    return batches_.empty() || (batches_.size() == 1 && backend_.asynchronous() &&
+                                (progress_ == Progress::kCopyingOut || engine_.has_full_batch_));
+  }
+
+  absl::Status StartNext() {
+    {
+      const std::lock_guard lock(engine_.mutex_);
+      Work work = engine_.batcher_.Take(Clock::now(), ended_);
+      engine_.Publish();
+      if (work.batch.segments.empty()) return absl::OkStatus();
+      batches_.push_back(work.batch);
+      engine_.running_.push_back(std::move(work));
+    }
+    return backend_.Start(batches_.back());
+  }
+
+  void CompleteOldest() {
+    const Clock::time_point now = Clock::now();
+    {
+      const std::lock_guard lock(engine_.mutex_);
+      if (engine_.state_ == State::kLost) return;
+      Work& work = engine_.running_.front();
+      last_done_ = std::max(last_done_, work.started);
+      engine_.batcher_.Complete(std::move(work), now, ended_);
+      engine_.running_.pop_front();
+      ++engine_.batches_done_;
+      engine_.Publish();
+    }
+    engine_.options_.on_batch(
+        {batches_.front(), now - std::exchange(last_done_, now), backend_.rows_of_expert()});
+    batches_.pop_front();
+  }
+
+  Engine& engine_;
+  Backend& backend_;
+  // Copies of the running batches, which stay whole if the watchdog takes their requests away.
+  std::deque<Batch> batches_;
+  Progress progress_ = Progress::kDone;
+  Clock::time_point last_done_;
+  std::vector<Job> ended_;
+};
+
 Engine::Engine(Backend& backend, Options options)
-    : backend_(backend), options_(std::move(options)), batcher_(options_.budget) {}
+    : backend_(backend), options_(std::move(options)), batcher_(options_.batching) {}
+
+Engine::~Engine() { Drain(); }
 
 void Engine::Open() {
   const std::lock_guard lock(mutex_);
-  availability_ = absl::OkStatus();
-  device_thread_ = std::thread([this] { RunDevice(); });
+  state_ = State::kServing;
+  finished_ = false;
+  device_thread_ = std::jthread([this] {
+    if (const absl::Status status = DeviceLoop(*this).Run(); !status.ok()) return Fail(status);
+    if (state_ != State::kLost) Finish();
+  });
+  watchdog_ = std::jthread(&Engine::Watch, this);
 }
 
 void Engine::Drain() {
-  {
-    const std::lock_guard lock(mutex_);
-    availability_.Update(absl::UnavailableError("the server is draining"));
-  }
-  wake_.notify_one();
-  if (device_thread_.joinable()) device_thread_.join();
+  std::unique_lock lock(mutex_);
+  if (state_ != State::kLost) state_ = State::kDraining;
+  work_came_.notify_one();
+  finished_changed_.wait(lock, [&] { return finished_; });
 }
 
 absl::Status Engine::Availability() const {
-  const std::lock_guard lock(mutex_);
-  return availability_;
+  switch (state_) {
+    case State::kLoading:
+      return absl::UnavailableError("the server is loading its weights");
+    case State::kServing:
+      return absl::OkStatus();
+    case State::kDraining:
+      return absl::UnavailableError("the server is draining");
+    case State::kLost:
+      break;
+  }
+  return loss_;
 }
 
 void Engine::Submit(const Request& request, Done done) {
   std::unique_lock lock(mutex_);
-  if (!availability_.ok() || request.whole.tokens == 0) {
-    const Outcome outcome = {.status = availability_};
+  if (state_ != State::kServing || request.whole.tokens == 0) {
+    const Outcome outcome = {.status = Availability()};
     lock.unlock();
     return done(outcome);
   }
   batcher_.Add({.request = request, .done = std::move(done)}, Clock::now());
+  Publish();
   lock.unlock();
-  wake_.notify_one();
+  work_came_.notify_one();
 }
 
-void Engine::RunDevice() {
-  std::vector<Job> ended;
+void Engine::Publish() {
+  has_full_batch_ = batcher_.HasFullBatch();
+  ready_at_ = batcher_.ready_at();
+  waiting_ = batcher_.waiting();
+}
+
+void Engine::Watch() {
+  // It counts looks and not time, so that a pause of the whole process is not taken for a hang.
+  constexpr int kLooks = 8;
   std::unique_lock lock(mutex_);
-  while (true) {
-    wake_.wait(lock, [&] { return !batcher_.empty() || !ended.empty() || !availability_.ok(); });
-    Work work = batcher_.Take(Clock::now(), ended);
-    if (work.jobs.empty() && ended.empty()) return;
-    lock.unlock();
-
-    const bool busy = !work.jobs.empty();
-    absl::Status status = busy ? backend_.Start(work.batch) : absl::OkStatus();
-    if (busy) options_.on_batch(work.batch);
-    Answer(ended);  // The last batch's replies go out while this one runs.
-    if (busy && status.ok()) status = backend_.Wait();
-    if (!status.ok()) return Fail(status, std::move(work.jobs));
-
-    lock.lock();
-    batcher_.Complete(std::move(work), Clock::now(), ended);
+  for (int looks = 0; looks < kLooks;) {
+    const std::int64_t done = running_.empty() ? -1 : batches_done_;
+    if (finished_changed_.wait_for(lock, options_.batch_timeout / kLooks,
+                                   [&] { return finished_; })) {
+      return;
+    }
+    looks = done == batches_done_ ? looks + 1 : 0;
   }
+  lock.unlock();
+  Fail(absl::InternalError(
+      absl::StrCat("a batch did not end within ", Seconds(options_.batch_timeout), " s")));
 }
 
-void Engine::Fail(const absl::Status& error, std::vector<Job> jobs) {
-  const absl::Status lost =
-      absl::InternalError(absl::StrCat("the device is lost: ", error.message()));
+void Engine::Fail(const absl::Status& error) {
+  std::vector<Job> jobs;
   {
     const std::lock_guard lock(mutex_);
-    availability_ = lost;
+    if (state_ == State::kLost) return;
+    loss_ = absl::InternalError(absl::StrCat("the device is lost: ", error.message()));
+    state_ = State::kLost;
+    for (Work& work : running_) batcher_.Complete(std::move(work), Clock::now(), jobs);
+    running_.clear();
     batcher_.Clear(jobs);
+    Publish();
   }
+  work_came_.notify_one();
   options_.on_device_lost();
-  for (Job& job : jobs) job.outcome.status = lost;
+  for (Job& job : jobs) job.outcome.status = loss_;
   Answer(jobs);
+  Finish();
+}
+
+void Engine::Finish() {
+  const std::lock_guard lock(mutex_);
+  finished_ = true;
+  finished_changed_.notify_all();
 }
 
 }  // namespace expertd

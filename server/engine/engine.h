@@ -1,9 +1,13 @@
 // Runs requests on one device, from one thread.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <cstdint>
+#include <deque>
 #include <functional>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -14,47 +18,80 @@
 
 namespace expertd {
 
+struct BatchReport {
+  const Batch& batch;
+  Clock::duration busy_time;  // Time shared with the batch before counts for that one.
+  std::span<const int> rows_of_expert;
+};
+
 // An idle device starts a request at once; batches form from what arrives while it is busy. The
 // engine itself sets no bound on its queues: requests' buffers come from a BufferPool, which does.
 class Engine {
  public:
+  enum class State : std::uint8_t { kLoading, kServing, kDraining, kLost };
+
   struct Options {
-    BatchBudget budget;
-    // Both are called on the device thread: as each batch starts, and once if the device is lost.
-    std::function<void(const Batch&)> on_batch = [](const Batch&) {};
+    Batcher::Options batching;
+    bool polls = false;  // Whether the device thread polls for a while before it sleeps.
+    Clock::duration batch_timeout = std::chrono::minutes(1);  // Then the device counts as lost.
+    // Called on the device thread as each batch ends.
+    std::function<void(const BatchReport&)> on_batch = [](const BatchReport&) {};
+    // Called once, before the pending requests fail.
     std::function<void()> on_device_lost = [] {};
   };
 
   // `backend` must outlive the engine, which leaves it alone until Open.
   Engine(Backend& backend, Options options);
-  ~Engine() { Drain(); }
+  // Drains, and waits for the device thread, which a device that hangs may never let go.
+  ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   // Begins to accept requests. Call it once, when the backend is loaded.
   void Open();
 
-  // Stops accepting requests, and returns when those accepted are done.
+  // Stops accepting requests, and returns when those accepted have been answered.
   void Drain();
+
+  State state() const { return state_; }
 
   // OK if requests are accepted; UNAVAILABLE while loading or draining; INTERNAL for a lost device.
   absl::Status Availability() const;
 
-  // Calls `done` exactly once: at once if the request is refused or empty, and otherwise on the
-  // device thread, which it should not hold for long. Thread-safe.
+  // The requests that wait for the device.
+  int waiting() const { return waiting_; }
+
+  // Calls `done` exactly once: at once if the request is refused or empty, and otherwise on one of
+  // the engine's threads, which it should not hold for long. Thread-safe.
   void Submit(const Request& request, Done done);
 
  private:
-  void RunDevice();
-  void Fail(const absl::Status& error, std::vector<Job> jobs);
+  class DeviceLoop;
+
+  void Publish();
+  void Watch();
+  void Fail(const absl::Status& error);
+  void Finish();
 
   Backend& backend_;
   const Options options_;
+
+  // Written under the mutex. The device thread polls them without it.
+  std::atomic<State> state_ = State::kLoading;
+  std::atomic<int> waiting_ = 0;
+  std::atomic<bool> has_full_batch_ = false;
+  std::atomic<Clock::time_point> ready_at_ = {};
+
   mutable std::mutex mutex_;
-  std::condition_variable wake_;
-  absl::Status availability_ = absl::UnavailableError("the server is loading its weights");
+  std::condition_variable work_came_;
+  std::condition_variable finished_changed_;
+  absl::Status loss_;     // Set once, before the state says so.
+  bool finished_ = true;  // Whether every request that will be accepted has been answered.
   Batcher batcher_;
-  std::thread device_thread_;
+  std::deque<Work> running_;
+  std::int64_t batches_done_ = 0;
+  std::jthread device_thread_;
+  std::jthread watchdog_;
 };
 
 }  // namespace expertd

@@ -2,17 +2,14 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
+#include <cstdint>
 #include <functional>
 
 #include "absl/status/status.h"
+#include "base/clock.h"
 #include "kernels/backend.h"
 
 namespace expertd {
-
-using Clock = std::chrono::steady_clock;
-
-inline double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 // Already validated. What it points to must last until it is done.
 struct Request {
@@ -20,6 +17,8 @@ struct Request {
   Segment whole;
   Clock::time_point deadline = Clock::time_point::max();
   const std::atomic<bool>* cancelled = nullptr;
+  // The tokens of the whole call, if the caller cut it up and this is one piece.
+  std::int64_t call_tokens = 0;
 };
 
 struct Outcome {

@@ -10,7 +10,7 @@ namespace expertd {
 namespace {
 
 int AnswerScrape(mg_connection* connection, void* metrics) {
-  const std::string text = static_cast<const Metrics*>(metrics)->Scrape();
+  const std::string text = static_cast<Metrics*>(metrics)->Scrape();
   mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8", std::ssize(text));
   mg_write(connection, text.data(), text.size());
   return 200;

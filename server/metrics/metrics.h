@@ -1,4 +1,4 @@
-// The server's Prometheus metrics.
+// The server's Prometheus metrics, and its log of slow calls.
 #pragma once
 
 #include <prometheus/counter.h>
@@ -9,39 +9,87 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <mutex>
 #include <string>
+#include <string_view>
+#include <vector>
 
-#include "kernels/backend.h"
-#include "server/engine/request.h"
+#include "server/engine/engine.h"
+#include "server/metrics/expert_loads.h"
 
 namespace expertd {
+
+struct CallReport {
+  const Request& request;  // Empty if it was refused before it was decoded.
+  const Outcome& outcome;
+  Clock::duration latency = {};  // From its arrival until its reply is handed to gRPC.
+  std::string_view peer;
+  Engine::State engine = Engine::State::kServing;
+};
 
 // Thread-safe.
 class Metrics {
  public:
-  // `queue_bytes` is asked at each scrape.
-  explicit Metrics(std::function<std::int64_t()> queue_bytes);
+  struct Options {
+    bool per_expert = false;
+    Clock::duration slow_call = std::chrono::seconds(1);  // A slower one is logged.
+  };
 
-  // One call to Forward, however it ended. Only those that succeeded enter the histograms.
-  void RecordCall(const Outcome& outcome, Clock::duration latency);
+  Metrics(const Residency& residency, const Options& options);
 
-  void RecordBatch(const Batch& batch);
+  // `read` is called at each scrape. Add all gauges before the first.
+  void AddGauge(const char* name, const char* help, std::function<std::int64_t()> read,
+                const prometheus::Labels& labels = {});
+
+  // One request, however it ended. Only those that succeeded enter the histograms.
+  void RecordCall(const CallReport& call);
+
+  void RecordBatch(const BatchReport& report);
 
   // In Prometheus's text format.
-  std::string Scrape() const;
+  std::string Scrape();
 
  private:
   static constexpr int kStatusCodes = 17;
 
-  std::function<std::int64_t()> read_queue_bytes_;
+  struct Stages {
+    int most_tokens;
+    prometheus::Histogram& request;
+    prometheus::Histogram& queue;
+    prometheus::Histogram& compute;
+  };
+
+  struct Layer {
+    prometheus::Counter& busy_seconds;
+    prometheus::Counter& batches;
+    prometheus::Gauge& imbalance;
+    ExpertLoads loads;
+    std::vector<prometheus::Counter*> expert_tokens;  // Empty unless asked for.
+  };
+
+  void AddCallMetrics();
+  void AddLayerMetrics(const Residency& residency);
+  void LogSlowCall(const CallReport& call);
+
+  const Options options_;
   prometheus::Registry registry_;
-  std::array<prometheus::Counter*, kStatusCodes> requests_ = {};
-  prometheus::Gauge& queue_bytes_;
-  prometheus::Histogram& latency_;
-  prometheus::Histogram& queue_time_;
-  prometheus::Histogram& compute_time_;
+  prometheus::Counter& tokens_;
+  prometheus::Counter& busy_seconds_;
   prometheus::Histogram& batch_tokens_;
   prometheus::Histogram& batch_requests_;
+  prometheus::Histogram& experts_touched_;
+  std::array<prometheus::Counter*, kStatusCodes> requests_ = {};
+  std::map<std::string_view, prometheus::Counter*> rejections_;
+  std::vector<Stages> stages_;  // By request size, ascending.
+  std::vector<std::function<void()>> gauge_updates_;
+
+  std::mutex layers_mutex_;
+  std::map<int, Layer> layers_;
+
+  std::mutex log_mutex_;
+  Clock::time_point next_log_;
+  int unlogged_ = 0;
 };
 
 }  // namespace expertd

@@ -60,10 +60,9 @@ OutgoingTensor Lend(const DecodedForward& forward, int field, const Rows& rows) 
 
 }  // namespace
 
-absl::StatusOr<DecodedForward> DecodeForward(const grpc::ByteBuffer& message,
-                                             const v1::DescribeResponse& model, BufferPool& pool) {
-  Fields header;
-  EXPERTD_ASSIGN_OR_RETURN(const Payloads payloads, Payloads::Decode(message, header));
+absl::StatusOr<DecodedForward> DecodeForward(const Fields& header, const Payloads& payloads,
+                                             const v1::DescribeResponse& model, BufferPool& pool,
+                                             BufferPool::Owner owner) {
   DecodedForward forward = {.return_routing = header.return_routing()};
   EXPERTD_ASSIGN_OR_RETURN(forward.request, ValidateForward(header, payloads, model));
   Segment& whole = forward.request.whole;
@@ -79,7 +78,7 @@ absl::StatusOr<DecodedForward> DecodeForward(const grpc::ByteBuffer& message,
   }
   std::int64_t bytes = 0;
   for (const Rows* rows : whole.all_rows()) bytes += padded_bytes(*rows);
-  EXPERTD_ASSIGN_OR_RETURN(forward.buffer, pool.Take(bytes));
+  EXPERTD_ASSIGN_OR_RETURN(forward.buffer, pool.Take(bytes, owner));
   std::byte* next = forward.buffer.get();
   for (Rows* rows : whole.all_rows()) {
     if (rows->width > 0) rows->data = std::exchange(next, next + padded_bytes(*rows));
@@ -88,18 +87,25 @@ absl::StatusOr<DecodedForward> DecodeForward(const grpc::ByteBuffer& message,
   return forward;
 }
 
-grpc::ByteBuffer EncodeReply(const DecodedForward& forward, const Outcome& outcome) {
-  using Reply = v1::ForwardResponse;
-  Reply header;
+grpc::ByteBuffer EncodeReply(std::uint64_t id, const DecodedForward& forward,
+                             const Outcome& outcome) {
+  using Response = v1::ForwardResponse;
+  Response header;
+  header.set_id(id);
+  if (!outcome.status.ok()) {
+    header.set_code(outcome.status.raw_code());
+    header.set_error(std::string(outcome.status.message()));
+    return Encode(header, {});
+  }
   header.set_queue_seconds(Seconds(outcome.queue_time));
   header.set_compute_seconds(Seconds(outcome.compute_time));
   header.set_batch_tokens(outcome.batch_tokens);
   const Segment& whole = forward.request.whole;
   std::vector<OutgoingTensor> tensors;
-  tensors.push_back(Lend(forward, Reply::kOutputFieldNumber, whole.output));
+  tensors.push_back(Lend(forward, Response::kOutputFieldNumber, whole.output));
   if (forward.return_routing) {
-    tensors.push_back(Lend(forward, Reply::kTopkIdsFieldNumber, whole.ids));
-    tensors.push_back(Lend(forward, Reply::kTopkWeightsFieldNumber, whole.weights));
+    tensors.push_back(Lend(forward, Response::kTopkIdsFieldNumber, whole.ids));
+    tensors.push_back(Lend(forward, Response::kTopkWeightsFieldNumber, whole.weights));
   }
   return Encode(header, tensors);
 }

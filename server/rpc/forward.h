@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "expertd/v1/expertd.pb.h"
+#include "proto/codec.h"
 #include "server/engine/buffer_pool.h"
 #include "server/engine/request.h"
 
@@ -19,11 +20,15 @@ struct DecodedForward {
   bool return_routing = false;
 };
 
-// Checks everything about `message` against `model`, and copies its tensors, once, into the pool.
-absl::StatusOr<DecodedForward> DecodeForward(const grpc::ByteBuffer& message,
-                                             const v1::DescribeResponse& model, BufferPool& pool);
+// Checks everything about a message against `model`, and copies its tensors, once, into the pool.
+absl::StatusOr<DecodedForward> DecodeForward(const v1::ForwardRequest& header,
+                                             const Payloads& payloads,
+                                             const v1::DescribeResponse& model, BufferPool& pool,
+                                             BufferPool::Owner owner);
 
-// The reply points into the pooled buffer, and holds it until gRPC has sent it.
-grpc::ByteBuffer EncodeReply(const DecodedForward& forward, const Outcome& outcome);
+// The reply points into the pooled buffer, and holds it until gRPC has sent it. That of a
+// failure has only the id and the status.
+grpc::ByteBuffer EncodeReply(std::uint64_t id, const DecodedForward& forward,
+                             const Outcome& outcome);
 
 }  // namespace expertd

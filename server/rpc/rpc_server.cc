@@ -1,9 +1,10 @@
 #include "server/rpc/rpc_server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 
 #include <chrono>
+#include <vector>
 
 #include "base/status.h"
 #include "proto/codec.h"
@@ -12,48 +13,68 @@ namespace expertd {
 namespace {
 
 constexpr auto kTimeToSendReplies = std::chrono::seconds(10);
-// Idle connections close at once. A health Watch or a reflection stream is cut after this.
+// Idle connections close at once. A reflection stream is cut after this.
 constexpr auto kTimeToClose = std::chrono::milliseconds(500);
+
+// Keeps reflection, which gRPC adds to every server of a process, off this one.
+class NoPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
+
+void SetLimits(grpc::ServerBuilder& builder, int message_bytes) {
+  // By default a second server, perhaps with another model, would silently share the port.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(message_bytes);
+  // Bounds the messages that are still arriving, and so not yet in the queue.
+  constexpr std::size_t kBytesForConnections = 64 << 20;
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().Resize(kBytesForConnections + std::size_t{4} * message_bytes));
+  // Clients ping to notice a silent server. The server pings to free what a silent client holds.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
-                                                            ExpertsService& service, int threads) {
-  grpc::EnableDefaultHealthCheckService(true);
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options) {
+  using Manner = EventLoop::Manner;
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  std::unique_ptr<RpcServer> rpc(new RpcServer(service));
+  std::unique_ptr<RpcServer> rpc(new RpcServer());
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &rpc->port_);
-  // By default a second server, perhaps with another model, would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.RegisterService(&service);
-  for (int i = 0; i < threads; ++i) rpc->queues_.push_back(builder.AddCompletionQueue());
+  EXPERTD_ASSIGN_OR_RETURN(const auto credentials, ServerCredentialsFrom(options.tls));
+  builder.AddListeningPort(options.address, credentials, &rpc->port_);
+  builder.RegisterService(&rpc->health_);
+  Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
+  if (options.path != nullptr) {
+    builder.RegisterService(&rpc->experts_.emplace(*options.path));
+    SetLimits(builder, kMaxMessageBytes);
+  } else {
+    builder.SetOption(std::make_unique<NoPlugins>());
+    SetLimits(builder, 1 << 10);
+    manner = Manner::kGlancing;
+  }
+  rpc->queue_ = builder.AddCompletionQueue();
   rpc->server_ = builder.BuildAndStart();
   if (!rpc->server_) {
     return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", address,
+        absl::StrCat("cannot listen on ", options.address,
                      ": the port is in use, or the address is not this machine's"));
   }
-  rpc->SetServing(false);
-  for (const auto& queue : rpc->queues_) {
-    service.AwaitCalls(*queue);
-    rpc->threads_.emplace_back(ExpertsService::Serve, std::ref(*queue));
-  }
+  Dispatcher& dispatcher = rpc->dispatcher_.emplace(*rpc->queue_, options.threads, manner);
+  rpc->health_.AcceptCalls(dispatcher);
+  if (rpc->experts_) rpc->experts_->AcceptCalls(dispatcher);
   return rpc;
 }
 
 RpcServer::~RpcServer() {
-  if (!server_) return;
-  service_.AwaitIdle(kTimeToSendReplies);
+  if (!dispatcher_) return;
+  dispatcher_->CloseCalls(kTimeToSendReplies);
   server_->Shutdown(std::chrono::system_clock::now() + kTimeToClose);
-  for (const auto& queue : queues_) queue->Shutdown();
-}
-
-void RpcServer::SetServing(bool serving) {
-  for (const char* name : {"", v1::Experts::service_full_name()}) {
-    server_->GetHealthCheckService()->SetServingStatus(name, serving);
-  }
 }
 
 }  // namespace expertd

@@ -1,23 +1,33 @@
-// The gRPC server: the Experts service, health and reflection on one port.
+// A gRPC port: health, and on the main one also the Experts service and reflection.
 #pragma once
 
 #include <grpcpp/grpcpp.h>
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
-#include <thread>
-#include <vector>
 
 #include "absl/status/statusor.h"
+#include "net/tls.h"
+#include "server/rpc/dispatcher.h"
+#include "server/rpc/health.h"
 #include "server/rpc/service.h"
 
 namespace expertd {
 
 class RpcServer {
  public:
-  // Health starts at NOT_SERVING. `service` must outlive the server.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
-                                                          ExpertsService& service, int threads);
+  struct Options {
+    std::string address;
+    RequestPath* path = nullptr;  // It must outlive the server. Without it, only health is served.
+    TlsFiles tls;
+    int threads = 1;
+    bool polls = false;
+  };
+
+  // Health starts alive and not ready.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Options& options);
 
   // Gives replies a few seconds to leave, then ends every connection. Drain the engine first.
   ~RpcServer();
@@ -26,16 +36,17 @@ class RpcServer {
 
   int port() const { return port_; }
 
-  void SetServing(bool serving);
+  void SetHealth(Health health) { health_.Set(health); }
 
  private:
-  explicit RpcServer(ExpertsService& service) : service_(service) {}
+  RpcServer() = default;
 
-  ExpertsService& service_;
   int port_ = 0;
-  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues_;
+  HealthService health_;
+  std::optional<ExpertsService> experts_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  std::vector<std::jthread> threads_;
+  std::optional<Dispatcher> dispatcher_;
 };
 
 }  // namespace expertd

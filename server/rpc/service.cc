@@ -1,132 +1,162 @@
 #include "server/rpc/service.h"
 
 #include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <utility>
 
-#include "base/status.h"
-#include "server/rpc/forward.h"
+#include "net/grpc_status.h"
+#include "net/operation_queue.h"
 
 namespace expertd {
-namespace {
 
-// Calls that each queue stands ready to accept. More than that wait inside gRPC.
-constexpr int kCallsAwaited = 16;
-
-grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
-
-Clock::time_point DeadlineOf(const grpc::ServerContext& context) {
-  const auto left = context.deadline() - std::chrono::system_clock::now();
-  const bool endless = left > std::chrono::years(1);  // Adding it could overflow.
-  return endless ? Clock::time_point::max() : Clock::now() + left;
-}
-
-}  // namespace
-
-// One call to Forward. It deletes itself once gRPC has returned all its tags, which arrive on its
-// queue's thread. Only Finish may run on another.
-class ExpertsService::Call {
+class ExpertsService::ForwardCall final : public ServerCall {
  public:
-  struct Tag {
-    Call* call;
-    void (Call::*handler)(bool ok);
-  };
-
-  Call(ExpertsService& service, grpc::ServerCompletionQueue& queue)
-      : service_(service), queue_(queue) {
-    context_.AsyncNotifyWhenDone(&closed_);
-    service_.RequestForward(&context_, &message_, &responder_, &queue_, &queue_, &arrived_);
-  }
+  ForwardCall(Dispatcher& dispatcher, ExpertsService& service)
+      : ServerCall(dispatcher), service_(service) {}
 
  private:
-  void OnArrived(bool ok) {
-    if (!ok) {  // The server is shutting down. A call that never began gets no other tag.
-      delete this;
-      return;
-    }
-    arrival_ = Clock::now();
-    service_.CountCall(1);
-    new Call(service_, queue_);
-    if (const absl::Status status = Submit(); !status.ok()) Finish({.status = status});
+  void Await(grpc::ServerCompletionQueue* queue, void* tag) override {
+    service_.RequestForward(&context(), &message_, &responder_, queue, queue, tag);
   }
 
-  absl::Status Submit() {
-    EXPERTD_RETURN_IF_ERROR(service_.engine_.Availability());
-    EXPERTD_ASSIGN_OR_RETURN(forward_, DecodeForward(message_, service_.model_, service_.pool_));
-    forward_.request.deadline = DeadlineOf(context_);
-    forward_.request.cancelled = &cancelled_;
-    service_.engine_.Submit(forward_.request, [this](const Outcome& outcome) { Finish(outcome); });
+  void OnArrived() override {
+    v1::ForwardRequest header;
+    const absl::StatusOr<Payloads> payloads = Payloads::Decode(message_, header);
     message_.Clear();
-    return absl::OkStatus();
-  }
-
-  void Finish(const Outcome& outcome) {
-    service_.metrics_.RecordCall(outcome, Clock::now() - arrival_);
-    if (outcome.status.ok()) {
-      responder_.Finish(EncodeReply(forward_, outcome), grpc::Status::OK, &sent_);
-    } else {
-      responder_.FinishWithError(ToGrpc(outcome.status), &sent_);
+    if (!payloads.ok()) {
+      service_.path_.CountUnreadable(payloads.status());
+      return Fail(payloads.status());
     }
+    caller_ = RequestPath::Caller::Of(context());
+    const auto respond = [this, id = header.id()](const DecodedForward& forward,
+                                                  const Outcome& outcome) {
+      if (!outcome.status.ok()) return Fail(outcome.status);
+      responder_.Finish(EncodeReply(id, forward, outcome), grpc::Status::OK, loop().Tag(Hold()));
+    };
+    service_.path_.Run(loop(), caller_, header, *payloads, cancelled_, Holding(respond));
   }
 
-  void OnClosed(bool ok) {
-    cancelled_ = context_.IsCancelled();
-    Release(ok);
-  }
+  void OnCancelled() override { cancelled_ = true; }
 
-  void Release(bool /*ok*/) {
-    if (--tags_due_ > 0) return;
-    service_.CountCall(-1);
-    delete this;
+  void Fail(const absl::Status& status) {
+    responder_.FinishWithError(ToGrpc(status), loop().Tag(Hold()));
   }
 
   ExpertsService& service_;
-  grpc::ServerCompletionQueue& queue_;
-  grpc::ServerContext context_;
   grpc::ByteBuffer message_;
-  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder_{&context_};
-  Tag arrived_ = {this, &Call::OnArrived};
-  Tag closed_ = {this, &Call::OnClosed};
-  Tag sent_ = {this, &Call::Release};
-  int tags_due_ = 2;
-  Clock::time_point arrival_;
+  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder_{&context()};
+  RequestPath::Caller caller_;
   std::atomic<bool> cancelled_ = false;
-  DecodedForward forward_;
 };
 
-ExpertsService::ExpertsService(v1::DescribeResponse model, Engine& engine, BufferPool& pool,
-                               Metrics& metrics)
-    : model_(std::move(model)), engine_(engine), pool_(pool), metrics_(metrics) {}
+class ExpertsService::StreamCall final : public ServerCall {
+ public:
+  StreamCall(Dispatcher& dispatcher, ExpertsService& service)
+      : ServerCall(dispatcher), service_(service) {}
+
+ private:
+  // With so many replies unsent it reads no more, which bounds what a caller that never reads
+  // costs.
+  static constexpr std::size_t kMostUnanswered = 1024;
+
+  // By id, whether each request is cancelled.
+  using Requests = std::multimap<std::uint64_t, std::atomic<bool>>;
+
+  void Await(grpc::ServerCompletionQueue* queue, void* tag) override {
+    service_.RequestForwardStream(&context(), &stream_, queue, queue, tag);
+  }
+
+  void OnArrived() override {
+    caller_ = RequestPath::Caller::Of(context());
+    Advance([] {});
+  }
+
+  void OnCancelled() override {
+    const std::lock_guard lock(mutex_);
+    cancelled_ = true;
+    for (auto& request : unanswered_) request.second = true;
+  }
+
+  void Close() override { End(absl::UnavailableError("the server is draining")); }
+
+  // The stream ends with `status` once its requests are answered.
+  void End(const absl::Status& status) {
+    Advance([&] { end_ = end_.value_or(status); });
+  }
+
+  // Makes a change under the lock, and then reads or finishes if it is time to.
+  template <typename Change>
+  void Advance(const Change& change) {
+    std::unique_lock lock(mutex_);
+    change();
+    if (end_.has_value()) {
+      if (!unanswered_.empty() || std::exchange(finished_, true)) return;
+      const grpc::Status status = ToGrpc(*end_);
+      lock.unlock();
+      writes_.Add([this, status](void* tag) { stream_.Finish(status, tag); }, Hold());
+    } else if (unanswered_.size() < kMostUnanswered && !std::exchange(reading_, true)) {
+      lock.unlock();
+      stream_.Read(&message_, loop().Tag(Holding([this](bool ok) { OnRead(ok); })));
+    }
+  }
+
+  void OnRead(bool ok) {
+    if (!ok) return End(absl::OkStatus());
+    v1::ForwardRequest header;
+    const absl::StatusOr<Payloads> payloads = Payloads::Decode(message_, header);
+    message_.Clear();
+    if (!payloads.ok()) {
+      service_.path_.CountUnreadable(payloads.status());
+      return End(payloads.status());
+    }
+    header.cancel() ? Cancel(header.id()) : Submit(header, *payloads);
+    Advance([&] { reading_ = false; });
+  }
+
+  void Cancel(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    for (auto [next, end] = unanswered_.equal_range(id); next != end; ++next) next->second = true;
+  }
+
+  void Submit(const v1::ForwardRequest& header, const Payloads& payloads) {
+    std::unique_lock lock(mutex_);
+    if (end_.has_value()) return;  // The stream's status answers it.
+    const Requests::iterator request = unanswered_.emplace(header.id(), cancelled_);
+    lock.unlock();
+    const auto respond = [this, request](const DecodedForward& forward, const Outcome& outcome) {
+      writes_.Add([this, reply = EncodeReply(request->first, forward, outcome)](
+                      void* tag) { stream_.Write(reply, tag); },
+                  Holding([this, request](bool) { Advance([&] { unanswered_.erase(request); }); }));
+    };
+    service_.path_.Run(loop(), caller_, header, payloads, request->second, Holding(respond));
+  }
+
+  ExpertsService& service_;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context()};
+  OperationQueue writes_{loop()};
+  RequestPath::Caller caller_;
+  grpc::ByteBuffer message_;
+
+  std::mutex mutex_;
+  Requests unanswered_;
+  bool reading_ = false;  // Until the message has been handled, so that order is kept.
+  bool cancelled_ = false;
+  std::optional<absl::Status> end_;
+  bool finished_ = false;
+};
 
 grpc::Status ExpertsService::Describe(grpc::ServerContext* /*context*/,
                                       const v1::DescribeRequest* /*request*/,
                                       v1::DescribeResponse* response) {
-  *response = model_;
-  return ToGrpc(engine_.Availability());
+  *response = path_.model();
+  return ToGrpc(path_.Availability());
 }
 
-void ExpertsService::AwaitCalls(grpc::ServerCompletionQueue& queue) {
-  for (int i = 0; i < kCallsAwaited; ++i) new Call(*this, queue);
-}
-
-void ExpertsService::Serve(grpc::ServerCompletionQueue& queue) {
-  void* next = nullptr;
-  for (bool ok = false; queue.Next(&next, &ok);) {
-    const Call::Tag tag = *static_cast<Call::Tag*>(next);
-    (tag.call->*tag.handler)(ok);
-  }
-}
-
-void ExpertsService::CountCall(int change) {
-  const std::lock_guard lock(mutex_);
-  open_calls_ += change;
-  if (open_calls_ == 0) idle_.notify_all();
-}
-
-void ExpertsService::AwaitIdle(Clock::duration timeout) {
-  std::unique_lock lock(mutex_);
-  idle_.wait_for(lock, timeout, [&] { return open_calls_ == 0; });
+void ExpertsService::AcceptCalls(Dispatcher& dispatcher) {
+  dispatcher.Accept<ForwardCall>(*this);
+  dispatcher.Accept<StreamCall>(*this);
 }
 
 }  // namespace expertd

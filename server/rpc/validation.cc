@@ -86,9 +86,13 @@ absl::Status CheckAddressing(const Fields& header, const v1::DescribeResponse& m
                    " is unknown to expertd " EXPERTD_VERSION);
   }
   if (!header.fingerprint().empty() && header.fingerprint() != model.fingerprint()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("fingerprint: this server holds the checkpoint ", model.fingerprint(),
-                     ", and the request expects ", OneLine(header.fingerprint().substr(0, 64))));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "fingerprint: this server holds the checkpoint ", model.fingerprint(),
+        ", and the request expects ", absl::CEscape(header.fingerprint().substr(0, 64))));
+  }
+  if (header.cancel()) return Invalid("cancel: it applies only on a stream");
+  if (!(header.timeout_seconds() >= 0)) {
+    return Invalid("timeout_seconds: expected 0 or more, got ", header.timeout_seconds());
   }
   if (!header.has_layer()) return Invalid("layer: it is required");
   if (!std::ranges::binary_search(SpanOf(model.layers()), header.layer())) {
@@ -98,8 +102,8 @@ absl::Status CheckAddressing(const Fields& header, const v1::DescribeResponse& m
   }
   if (IsPartial(model) && !header.allow_partial()) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "allow_partial: it is not set, and this server holds only experts ", model.first_expert(),
-        "-", model.first_expert() + model.experts_held() - 1, " of ", model.num_experts()));
+        "allow_partial: it is not set, and this server holds only experts ",
+        RangeText(model.first_expert(), model.experts_held()), " of ", model.num_experts()));
   }
   return absl::OkStatus();
 }
@@ -165,7 +169,8 @@ absl::Status CheckRoutes(const Fields& header, const v1::DescribeResponse& model
 absl::StatusOr<Request> ValidateForward(const Fields& header, const Payloads& payloads,
                                         const v1::DescribeResponse& model) {
   EXPERTD_RETURN_IF_ERROR(CheckAddressing(header, model));
-  Request request = {.kind = {.layer = header.layer(), .routed_only = header.routed_only()}};
+  Request request = {.kind = {.layer = header.layer(), .routed_only = header.routed_only()},
+                     .call_tokens = header.call_tokens()};
   EXPERTD_ASSIGN_OR_RETURN(request.kind.given, WhatIsGiven(header));
   TensorChecker tensors(header, payloads, request.whole);
   EXPERTD_RETURN_IF_ERROR(CheckInputs(header, model, tensors, request));

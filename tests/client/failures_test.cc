@@ -1,5 +1,6 @@
 // How calls fail, through the real client and server.
 #include <future>
+#include <random>
 
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/client/local_server.h"
@@ -10,20 +11,29 @@ namespace expertd {
 namespace {
 
 using Code = absl::StatusCode;
+using std::chrono::milliseconds;
 
 absl::Status Call(const Client& client, int tokens) {
   return Forward(client, 0, RandomTokens(kServedSpec, tokens, 1)).status();
 }
 
-// A server with 1 MiB of queue, whose device is stuck on a call of 400 tokens, or 800 KiB.
+struct Buffers {
+  explicit Buffers(int tokens) : x(RandomTokens(kServedSpec, tokens, 1)) {}
+
+  std::vector<float> x;
+  std::vector<float> output = x;
+  ForwardCall call = CallFor(0, x, output);
+};
+
+// A server with 640 KiB of queue, whose device is stuck on a call of 256 tokens, or 512 KiB.
 class StuckServer : public testing::Test {
  protected:
   StuckServer() {
     Server::Options options = LocalOptions();
-    options.queue_bytes = 1 << 20;
+    options.queue_bytes = 640 << 10;
     server_ = ServeLocally(std::unique_ptr<Backend>(backend_), options);
     backend_->Stall();
-    stuck_ = std::async(std::launch::async, [&] { return Call(ClientOf(*server_), 400); });
+    stuck_ = std::async(std::launch::async, [&] { return Call(ClientOf(*server_), 256); });
     backend_->AwaitBatches(2);  // The first was the warm-up.
   }
 
@@ -37,27 +47,61 @@ class StuckServer : public testing::Test {
 };
 
 TEST_F(StuckServer, AFullQueueRefusesAtOnceAndRecovers) {
-  const Client client = ClientOf(*server_);
+  const Client client = ClientOf(*server_, {.retry = false});
   EXPECT_THAT(Call(client, 200), FailsWith(Code::kUnavailable, "the queue is full"));
-  EXPECT_THAT(Call(client, 600), FailsWith(Code::kResourceExhausted, "the whole queue holds"));
+  EXPECT_EQ(MetricOf(*server_, R"(expertd_rejections_total{reason="queue_full"})"), 1);
   backend_->Resume();
   EXPECT_THAT(stuck_.get(), IsOk());
-  EXPECT_THAT(Call(client, 100), IsOk());
+  EXPECT_THAT(Call(client, 50), IsOk());
 }
 
+TEST_F(StuckServer, ACallThatMeetsAFullQueueIsRetriedWithinItsDeadline) {
+  EXPECT_THAT(Call(ClientOf(*server_, {.timeout = milliseconds(500)}), 200),
+              FailsWith(Code::kDeadlineExceeded, "the queue is full"));
+  const std::string refused = R"(expertd_requests_total{status="UNAVAILABLE"})";
+  const double before = MetricOf(*server_, refused);
+  const Buffers buffers(200);
+  const PendingCall call = ClientOf(*server_).Submit(buffers.call);
+  ASSERT_TRUE(Eventually([&] { return MetricOf(*server_, refused) > before + 2; }));
+  backend_->Resume();
+  ForwardStats stats;
+  EXPECT_THAT(ToAbsl(call.Wait(&stats)), IsOk());
+  EXPECT_GE(stats.retries, 2);
+}
+
+// Expired and cancelled, over streams and over single calls.
 TEST_F(StuckServer, AbandonedCallsNeverRun) {
-  const Client hasty(
-      {.target = server_->options().listen.Text(), .timeout = std::chrono::milliseconds(20)});
-  for (int i = 0; i < 10; ++i) EXPECT_TRUE(absl::IsDeadlineExceeded(Call(hasty, 1)));
-  std::this_thread::sleep_for(std::chrono::milliseconds(200));  // The server's deadlines end later.
+  const Buffers buffers(1);
+  std::vector<PendingCall> calls;
+  std::vector<Client> clients;
+  for (const bool streams : {true, false}) {
+    clients.push_back(ClientOf(*server_, {.streams = streams}));
+    for (int i = 0; i < 10; ++i) calls.push_back(clients.back().Submit(buffers.call));
+  }
+  ASSERT_TRUE(Reaches(*server_, "expertd_queue_requests", 20));
+  for (const PendingCall& call : calls) {
+    EXPECT_FALSE(call.Done());
+    call.Cancel();
+    EXPECT_TRUE(absl::IsCancelled(ToAbsl(call.Wait())));
+  }
+  calls.clear();
+  const Client hasty = ClientOf(*server_, {.timeout = milliseconds(10)});
+  ASSERT_TRUE(Eventually([&] {
+    ModelInfo info;
+    return hasty.Describe(info).ok();
+  }));
+  for (int i = 0; i < 100; ++i) calls.push_back(hasty.Submit(buffers.call));
+  for (const PendingCall& call : calls) EXPECT_TRUE(absl::IsDeadlineExceeded(ToAbsl(call.Wait())));
+  std::this_thread::sleep_for(milliseconds(300));  // The server hears of all this later.
   backend_->Resume();
   EXPECT_THAT(Call(ClientOf(*server_), 7), IsOk());
-  EXPECT_THAT(backend_->AwaitBatches(3), testing::ElementsAre(1, 400, 7));
+  EXPECT_THAT(backend_->AwaitBatches(3), testing::ElementsAre(1, 256, 7));
+  EXPECT_TRUE(Reaches(*server_, "expertd_queue_bytes", 0));
 }
 
 TEST_F(StuckServer, DrainingRefusesNewCallsAndAnswersTheOld) {
   auto drained = std::async(std::launch::async, [&] { return server_->Drain(); });
-  const Client client = ClientOf(*server_);
+  const Client client = ClientOf(*server_, {.connect_timeout = milliseconds(500)});
   for (ModelInfo info; client.Describe(info).ok();) std::this_thread::yield();
   EXPECT_THAT(Call(client, 1), FailsWith(Code::kUnavailable, "draining"));
   backend_->Resume();
@@ -76,7 +120,66 @@ TEST_F(StuckServer, ALostDeviceFailsTheCallAndTheServer) {
 
 TEST(Failures, ALoadingServerSaysSo) {
   const auto server = ListenLocally(std::make_unique<FakeBackend>(), LocalOptions());
-  EXPECT_THAT(Call(ClientOf(*server), 1), FailsWith(Code::kUnavailable, "loading"));
+  EXPECT_THAT(Call(ClientOf(*server, {.connect_timeout = milliseconds(500)}), 1),
+              FailsWith(Code::kUnavailable, "loading"));
+  const Buffers buffers(1);
+  const PendingCall patient =
+      ClientOf(*server, {.connect_timeout = std::chrono::minutes(1)}).Submit(buffers.call);
+  EXPECT_THAT(server->Load(nullptr), IsOk());
+  EXPECT_THAT(ToAbsl(patient.Wait()), IsOk());
+}
+
+TEST(Failures, ACallThatTheQueueCouldNeverHoldIsNotRetried) {
+  Server::Options options = LocalOptions();
+  options.queue_bytes = 256 << 10;
+  const auto server = ServeLocally(std::make_unique<FakeBackend>(), options);
+  EXPECT_THAT(Call(ClientOf(*server), 200),
+              FailsWith(Code::kResourceExhausted, "the whole queue holds"));
+  EXPECT_EQ(MetricOf(*server, R"(expertd_rejections_total{reason="too_large"})"), 1);
+}
+
+// The buffers are freed as soon as a call is done, which is what a sanitizer checks here.
+TEST(Failures, CallsCancelledNearTheirEndEachEndOnce) {
+  const auto server = ServeLocally(cpu::CreateCpuBackend(1));
+  const Client streaming = ClientOf(*server);
+  const Client unary = ClientOf(*server, {.streams = false});
+  const Client hasty = ClientOf(*server, {.timeout = milliseconds(1)});
+  const std::vector<float> x = RandomTokens(kServedSpec, 600, 1);
+  const std::vector<float> expected = Forward(streaming, 0, x).value();
+  std::atomic<int> succeeded = 0;
+  const auto run_caller = [&](const Client& client, unsigned seed) {
+    std::minstd_rand random(seed);
+    for (int i = 0; i < 2500; ++i) {
+      const int tokens = i % 250 == 0 ? 600 : 1;
+      const auto rows = RowsOf(x, kServedSpec.hidden_size, 0, tokens);
+      const std::vector<float> input(rows.begin(), rows.end());
+      std::vector<float> output(input.size());
+      const PendingCall call = client.Submit(CallFor(0, input, output));
+      if (&client != &hasty) {
+        std::this_thread::sleep_for(std::chrono::microseconds(random() % 1000));
+        call.Cancel();
+      }
+      const absl::Status status = ToAbsl(call.Wait());
+      if (absl::IsCancelled(status) || absl::IsDeadlineExceeded(status)) continue;
+      ASSERT_THAT(status, IsOk());
+      ASSERT_TRUE(SameBits(output, std::span(expected).first(output.size())));
+      ++succeeded;
+    }
+  };
+  std::vector<std::jthread> callers;
+  for (const Client* client : {&streaming, &streaming, &unary, &hasty}) {
+    callers.emplace_back(run_caller, std::cref(*client), callers.size() + 1);
+  }
+  callers.clear();
+  EXPECT_GT(succeeded, 0);
+  EXPECT_LT(succeeded, 10'000);
+  EXPECT_TRUE(Reaches(*server, "expertd_queue_bytes", 0));
+  EXPECT_EQ(MetricOf(*server, "expertd_queue_requests"), 0);
+}
+
+TEST(Failures, BadOptionsFailTheCall) {
+  EXPECT_THAT(Call(Client({.target = "127.0.0.1:1,"}), 1), IsInvalid("expected an address"));
+  EXPECT_THAT(Call(Client({.tls = {.certificate = "only"}}), 1), IsInvalid("needs all of"));
 }
 
 TEST(Failures, AnotherCheckpointAfterAReconnectIsNeverAnswered) {
@@ -86,9 +189,7 @@ TEST(Failures, AnotherCheckpointAfterAReconnectIsNeverAnswered) {
   const Server::Options same_ports = server->options();
   server.reset();
   server = ServeLocally(cpu::CreateCpuBackend(1), same_ports, /*model_layers=*/3);
-  absl::Status status = Call(client, 1);
-  if (absl::IsUnavailable(status)) status = Call(client, 1);  // The old connection's end.
-  EXPECT_THAT(status, FailsWith(Code::kFailedPrecondition, "fingerprint"));
+  EXPECT_THAT(Call(client, 1), FailsWith(Code::kFailedPrecondition, "fingerprint"));
 }
 
 TEST(Failures, TheClientChecksItsBuffers) {

@@ -3,9 +3,12 @@
 
 #include <memory>
 #include <span>
+#include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "client/public_status.h"
 #include "expertd/client.h"
 #include "server/checkpoint/demo.h"
 #include "server/server.h"
@@ -18,7 +21,6 @@ inline constexpr LayerSpec kServedSpec = kPresets[0].spec;
 inline Server::Options LocalOptions() {
   return {.layers = {0, 1},
           .listen = {.host = "127.0.0.1"},
-          .metrics_listen = {.host = "127.0.0.1"},
           .max_batch_tokens = 1024,
           .queue_bytes = 64 << 20,
           .rpc_threads = 2};
@@ -38,12 +40,31 @@ inline std::unique_ptr<Server> ServeLocally(std::unique_ptr<Backend> backend,
   return server;
 }
 
-inline Client ClientOf(const Server& server) {
-  return Client({.target = server.options().listen.Text()});
+inline Client ClientOf(const Server& server, ClientOptions options = {}) {
+  options.target = server.options().listen.Text();
+  return Client(std::move(options));
 }
 
-inline absl::Status ToAbsl(const Status& status) {
-  return {static_cast<absl::StatusCode>(status.code), status.message};
+// The value of one line of the server's metrics, such as `expertd_requests_total{status="OK"}`.
+inline double MetricOf(Server& server, const std::string& series) {
+  const std::string page = server.metrics().Scrape();
+  const std::size_t line = page.find("\n" + series + " ");
+  return std::stod(page.substr(line == std::string::npos ? line : line + series.size() + 2));
+}
+
+// Whether `condition` comes to hold within a generous time.
+template <typename Condition>
+bool Eventually(const Condition& condition) {
+  const Clock::time_point end = Clock::now() + std::chrono::seconds(30);
+  while (!condition()) {
+    if (Clock::now() > end) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+inline bool Reaches(Server& server, const std::string& series, double value) {
+  return Eventually([&] { return MetricOf(server, series) == value; });
 }
 
 inline ForwardCall CallFor(int layer, std::span<const float> x, std::span<float> output) {

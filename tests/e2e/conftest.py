@@ -1,6 +1,7 @@
 import functools
 import os
 
+import generated
 import pytest
 import transformers
 from programs import Server
@@ -29,3 +30,9 @@ def demo(device):
     """A server of the small demo model: 4 layers, H = 256, E = 16, K = 4."""
     with Server("--demo", f"--device={device}") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def pb(tmp_path_factory):
+    """The module of the service's messages."""
+    return generated.compile_proto(tmp_path_factory.mktemp("stubs"))

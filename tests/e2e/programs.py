@@ -1,12 +1,15 @@
 """Runs the built programs as a user would."""
 
+import csv
 import os
 import re
 import subprocess
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
@@ -28,10 +31,52 @@ def refusal(program, *arguments):
     return result.stderr
 
 
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.01)
+    return result
+
+
+class Load:
+    """`expertctl load`, in the background of a `with` block."""
+
+    def __init__(self, *flags, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._csv = Path(self._folder.name, "table")
+        self._log = Path(self._folder.name, "log")
+        command = [BIN / "expertctl", "load", f"--csv={self._csv}", *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+    def running(self):
+        return self.process.poll() is None
+
+    def finish(self, may_fail_with=()):
+        """The rows of its table."""
+        self.process.wait(timeout=120)
+        log = self._log.read_text()
+        codes = set(re.findall(r"failed with (\w+)", log))
+        assert codes <= set(may_fail_with), log
+        assert self.process.returncode == (1 if codes else 0), log
+        rows = csv.DictReader(self._csv.read_text().splitlines())
+        return [{name: int(value or 0) for name, value in row.items()} for row in rows]
+
+
 class Server:
     """An expertd process that is ready, and is stopped at the end of a `with` block."""
 
     def __init__(self, *flags):
+        self.exit_status = 0  # The one expected.
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         with open(self.folder / "log", "w") as log:
@@ -51,13 +96,30 @@ class Server:
     def __exit__(self, *_):
         self.process.terminate()
         try:
-            assert self.process.wait(timeout=20) == 0, self.log()
+            assert self.process.wait(timeout=20) == self.exit_status, self.log()
         finally:
             self.process.kill()
             self._folder.cleanup()
 
     def log(self):
         return (self.folder / "log").read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.exit_status = self.process.wait()
+
+    def metrics(self):
+        """Each sample's value, by its name and then its labels' values."""
+        with urllib.request.urlopen(self.metrics_url) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+    def metric(self, *key):
+        return self.metrics()[key]
+
+    def resident_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
 
     def describe(self):
         result = run("expertctl", "describe", f"--target={self.target}")

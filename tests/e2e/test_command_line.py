@@ -1,12 +1,14 @@
 """What the programs print when they work, and when they refuse."""
 
 import csv
+import signal
+import time
 
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, random_model, random_tokens
 from oracle import worst_row
-from programs import ANY_PORTS, Server, refusal, run
+from programs import ANY_PORTS, Load, Server, eventually, refusal, run
 
 DOWN = "model.layers.1.mlp.experts.7.down_proj.weight"
 
@@ -53,6 +55,10 @@ def test_a_model_that_does_not_fit_is_refused_before_loading(device):
         (["--demo", "--device=tpu"], "auto, cuda or cpu"),
         (["--demo", "--layers=2-9"], "MoE layers are 0-3"),
         (["--demo", "--experts=8-16"], "experts are 0-15"),
+        (["--demo", "--shard=4/4"], "I from 0 to N-1"),
+        (["--demo", "--shard=0/5"], "at most the model's 4"),
+        (["--demo", "--shard=0/2", "--layers=0"], "either --shard or --layers"),
+        (["--demo", "--batch_timeout=0s"], "must be 10ms to"),
         (["--demo", "--listen=0.0.0.0:0"], "--allow_unauthenticated"),
         (["--demo", "--listen=50051"], "expected an address"),
         (["--demo", "--max_batch_tokens=0"], "1 to 65536"),
@@ -129,6 +135,45 @@ def test_describe_fails_once_the_server_has_gone():
     with Server("--demo", "--device=cpu") as server:
         pass
     assert "UNAVAILABLE" in refusal("expertctl", "describe", f"--target={server.target}")
+
+
+def test_load_tabulates_each_size(demo):
+    flags = ["--callers=5", "--tokens=1,600", "--walk", "--pause=1ms", "--check", "--duration=1s"]
+    with Load(f"--target={demo.target}", *flags) as load:
+        rows = load.finish()
+    assert [(row["tokens"], row["callers"]) for row in rows] == [(1, 3), (600, 2)]
+    for row in rows:
+        assert 0 < row["compute_us"] <= row["p50_us"] <= row["p99_us"]
+        assert 0 <= row["calls"] - row["tokens_per_s"] // row["tokens"] <= row["callers"]
+    assert all(demo.metric("expertd_layer_batches_total", layer) > 1 for layer in "0123")
+
+
+def test_open_loop_load_keeps_its_rate_and_counts_a_stall_against_every_call(demo):
+    flags = ["--rate=500", "--callers=2", "--dtype=F8_E4M3", "--duration=2s"]
+    before = demo.metric("expertd_tokens_total")
+    with Load(f"--target={demo.target}", *flags) as load:
+        eventually(lambda: demo.metric("expertd_tokens_total") > before + 300 * 8)
+        demo.process.send_signal(signal.SIGSTOP)
+        time.sleep(0.5)
+        demo.process.send_signal(signal.SIGCONT)
+        (row,) = load.finish()
+    assert row["calls"] > 850
+    assert row["p99_us"] > 400_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["--tokens=1,x"], "--tokens must be numbers"),
+        (["--tokens=1,2"], "one for each of --callers=1"),
+        (["--dtype=I32"], "--dtype must be"),
+        (["--rate=10", "--pause=1ms"], "either --rate or --pause"),
+        (["--layer=9"], "NOT_FOUND"),
+        (["--duration=10ms", "--csv=/"], "cannot write /"),
+    ],
+)
+def test_bad_load_flags_are_refused_in_one_line(demo, flags, text):
+    assert text in refusal("expertctl", "load", f"--target={demo.target}", *flags)
 
 
 def test_the_benchmark_writes_its_table(device, tmp_path):

@@ -1,41 +1,18 @@
 """The service as a plain gRPC client sees it, with stubs made from the proto file alone."""
 
-import importlib
-import shutil
-import subprocess
-import sys
-
 import grpc
 import pytest
 import torch
 from checkpoints import random_tokens
-from programs import ROOT
+from generated import connect, wire
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.fixture(scope="module")
-def pb(tmp_path_factory):
-    out = tmp_path_factory.mktemp("stubs")
-    plugin = f"--plugin=protoc-gen-grpc={shutil.which('grpc_python_plugin')}"
-    outputs = [f"--python_out={out}", f"--grpc_out={out}"]
-    subprocess.run(
-        ["protoc", f"-I{ROOT}/proto", plugin, *outputs, "expertd/v1/expertd.proto"], check=True
-    )
-    sys.path.insert(0, str(out))
-    return importlib.import_module("expertd.v1.expertd_pb2")
-
-
 @pytest.fixture
 def stub(pb, demo):
-    with grpc.insecure_channel(demo.target, [("grpc.max_receive_message_length", -1)]) as channel:
-        yield importlib.import_module("expertd.v1.expertd_pb2_grpc").ExpertsStub(channel)
-
-
-def wire(tensor):
-    names = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
-    data = tensor.view(torch.uint8).numpy().tobytes()
-    return {"dtype": f"DTYPE_{names[tensor.dtype]}", "shape": tensor.shape, "data": data}
+    with connect(demo) as stub:
+        yield stub
 
 
 X = wire(random_tokens(2, 256))
@@ -84,6 +61,7 @@ def test_describe_lists_the_layers(pb, stub):
         ({"hidden_scales": LOGITS}, INVALID, "hidden_scales: expected none"),
         ({"hidden_states": FP8}, INVALID, "hidden_scales: it is required"),
         ({"hidden_states": FP8, "hidden_scales": LOGITS}, INVALID, "the shape [2, 2]"),
+        ({"timeout_seconds": float("nan")}, INVALID, "timeout_seconds: expected 0 or more"),
         ({"layer": None}, INVALID, "layer: it is required"),
         ({"layer": 4}, grpc.StatusCode.NOT_FOUND, "the layers held are 0-3"),
         ({"fingerprint": "0123"}, grpc.StatusCode.FAILED_PRECONDITION, "expects 0123"),
@@ -98,9 +76,37 @@ def test_a_bad_request_is_refused_and_the_server_goes_on(pb, stub, fields, code,
     assert text in failure.value.details()
     assert stub.Forward(pb.ForwardRequest(**good)).output == before
 
+    requests = [pb.ForwardRequest(**good | fields, id=1), pb.ForwardRequest(**good, id=2)]
+    refused, answered = sorted(stub.ForwardStream(iter(requests)), key=lambda reply: reply.id)
+    assert (refused.code, refused.error) == (code.value[0], failure.value.details())
+    assert not refused.HasField("output")
+    assert (answered.code, answered.output) == (0, before)
+
 
 def test_a_message_over_the_limit_is_refused(pb, stub):
     x = X | {"shape": [2**19, 256], "data": bytes(2**28)}
-    with pytest.raises(grpc.RpcError) as failure:
-        stub.Forward(pb.ForwardRequest(layer=0, hidden_states=x))
-    assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    request = pb.ForwardRequest(layer=0, hidden_states=x)
+    for call in (stub.Forward, lambda request: list(stub.ForwardStream(iter([request])))):
+        with pytest.raises(grpc.RpcError) as failure:
+            call(request)
+        assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_stream_answers_each_request_once_with_the_bits_of_forward(pb, stub):
+    requests = [
+        pb.ForwardRequest(id=i, layer=i % 4, hidden_states=wire(random_tokens(tokens, 256)))
+        for i, tokens in enumerate([5000, *range(40)])
+    ]
+    replies = sorted(stub.ForwardStream(iter(requests)), key=lambda reply: reply.id)
+    assert [r.output for r in replies] == [stub.Forward(request).output for request in requests]
+
+
+def test_a_message_that_is_no_request_ends_the_stream_after_the_earlier_replies(pb, demo):
+    with grpc.insecure_channel(demo.target) as channel:
+        call = channel.stream_stream("/expertd.v1.Experts/ForwardStream")
+        good = pb.ForwardRequest(id=7, layer=0, hidden_states=X).SerializeToString()
+        replies = call(iter([good, b"\xff\xff", good]))
+        assert pb.ForwardResponse.FromString(next(replies)).id == 7
+        with pytest.raises(grpc.RpcError, match="not a valid") as failure:
+            next(replies)
+        assert failure.value.code() == INVALID

@@ -13,7 +13,8 @@ std::shared_ptr<BufferPool> NewPool() {
 TEST(BufferPool, RefusesAtOnceWhenFullAndJoinsWhatComesBack) {
   const auto pool = NewPool();
   std::vector<std::shared_ptr<std::byte>> held;
-  for (const int bytes : {0, 1, 256, 200}) held.push_back(pool->Take(bytes).value());
+  for (const int bytes : {0, 1, 256, 200})
+    held.push_back(pool->Take(bytes, /*owner=*/1 + bytes).value());
   EXPECT_EQ(held[3].get() - held[0].get(), 768);
   EXPECT_EQ(pool->bytes_in_use(), 1024);
   EXPECT_THAT(pool->Take(1), FailsWith(absl::StatusCode::kUnavailable, "the queue is full"));
@@ -25,6 +26,16 @@ TEST(BufferPool, RefusesAtOnceWhenFullAndJoinsWhatComesBack) {
   held.clear();
   EXPECT_THAT(pool->Take(1024), IsOk());
   EXPECT_EQ(pool->bytes_in_use(), 0);
+}
+
+TEST(BufferPool, OneOwnerCannotTakeItAll) {
+  const auto pool = NewPool();
+  std::vector<std::shared_ptr<std::byte>> held = {pool->Take(256, 1).value(),
+                                                  pool->Take(256, 1).value()};
+  EXPECT_THAT(pool->Take(256, 1), FailsWith(absl::StatusCode::kUnavailable, "for this connection"));
+  EXPECT_THAT(pool->Take(512, 2), IsOk());
+  held.clear();
+  EXPECT_THAT(pool->Take(1024, 1), IsOk());
 }
 
 TEST(BufferPool, TellsApartWhatCouldNeverFit) {

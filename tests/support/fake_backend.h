@@ -13,6 +13,10 @@ namespace expertd {
 // It computes nothing, and records the size of each batch.
 class FakeBackend final : public Backend {
  public:
+  explicit FakeBackend(bool asynchronous = false) : asynchronous_(asynchronous) {}
+
+  bool asynchronous() const override { return asynchronous_; }
+  std::span<const int> rows_of_expert() const override { return {}; }
   std::string device() const override { return "fake"; }
 
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
@@ -26,21 +30,23 @@ class FakeBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Wait() override {
+  absl::StatusOr<Progress> Poll() override {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !stalled_; });
-    return result_;
+    if (!asynchronous_) changed_.wait(lock, [&] { return progress_ == Progress::kDone; });
+    if (!result_.ok()) return result_;
+    return progress_;
   }
 
-  void Stall() {
+  // Batches get no further than `stage`.
+  void Stall(Progress stage = Progress::kComputing) {
     const std::lock_guard lock(mutex_);
-    stalled_ = true;
+    progress_ = stage;
   }
 
   // Batches end with `result` from now on.
   void Resume(const absl::Status& result = absl::OkStatus()) {
     const std::lock_guard lock(mutex_);
-    stalled_ = false;
+    progress_ = Progress::kDone;
     result_ = result;
     changed_.notify_all();
   }
@@ -66,9 +72,10 @@ class FakeBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  const bool asynchronous_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool stalled_ = false;
+  Progress progress_ = Progress::kDone;
   absl::Status result_;
   std::vector<int> batch_tokens_;
 };

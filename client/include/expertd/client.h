@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "expertd/tensor.h"
+#include "expertd/tls_files.h"
 
 namespace expertd {
 
@@ -44,14 +45,37 @@ struct [[nodiscard]] Status {
 };
 
 struct ClientOptions {
+  // HOST:PORT, or several with commas between. Every address behind a name is used, whether it is a
+  // replica or holds other layers or experts. Names are looked up again every 5 s.
   std::string target = "127.0.0.1:50051";
-  // For each call, all its pieces included.
+  // For each call, all its pieces and retries included.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
-  // How long a call keeps trying a server that refuses connections.
+  // How long a call waits while no ready server can run its layer.
   std::chrono::milliseconds connect_timeout = std::chrono::seconds(2);
+  // Servers that hold another checkpoint are ignored. By default it is the one first seen.
+  std::string fingerprint;
+  TlsFiles tls;
+  // The name that servers' certificates must be valid for. By default, the target's host.
+  std::string tls_server_name;
+  // Whether a request that a server refuses or loses is sent again.
+  bool retry = true;
+  // Whether requests share long-lived streams. Otherwise each is a call to Forward, which is
+  // slower.
+  bool streams = true;
 };
 
-// The fields of `expertd.v1.DescribeResponse`.
+// One address behind the targets.
+struct ServerInfo {
+  std::string address;
+  Status status;  // The rest is set only if this is OK.
+  std::string fingerprint;
+  std::vector<int> layers;
+  int first_expert = 0;
+  int experts_held = 0;
+};
+
+// The fields of `expertd.v1.DescribeResponse`, for the ready servers together: `layers` are all
+// that any holds, and the experts are those of the layer with the fewest.
 struct ModelInfo {
   std::string version;
   std::string family;
@@ -72,6 +96,7 @@ struct ModelInfo {
   int shared_width = 0;
   bool needs_router_input = false;
   std::vector<std::string> formats;
+  std::vector<ServerInfo> servers;
 };
 
 // Each token's experts and their weights, [..., K] in I32 and F32.
@@ -96,15 +121,43 @@ struct ForwardCall {
   std::optional<RouteBuffers> routes_used;
 };
 
-// As the server measured them. Times are summed over a large call's pieces.
 struct ForwardStats {
+  double round_trip_seconds = 0;  // From Submit until the call was done.
+  // As the server measured them; for a large call, those of the piece that came back last.
   double queue_seconds = 0;
   double compute_seconds = 0;
   int batch_tokens = 0;  // Of the largest batch that the call took part in.
+  int retries = 0;       // Requests that were sent again.
 };
 
-// Thread-safe. It connects at the first call, and from then on accepts answers only from the
-// checkpoint that it first saw.
+class Call;
+
+// A call that goes on in the background. Its buffers must last until it is done. Destroying it
+// cancels it, and returns once the buffers are no longer in use. Thread-safe.
+class PendingCall {
+ public:
+  PendingCall() = default;
+  PendingCall(PendingCall&&) noexcept = default;
+  PendingCall& operator=(PendingCall other) noexcept;
+  ~PendingCall();
+
+  bool Done() const;
+
+  // Unless it is done, it ends with kCancelled. Wait still tells when the buffers are free.
+  void Cancel() const;
+
+  // Blocks until it is done. After a failure the outputs may be partly written.
+  Status Wait(ForwardStats* stats = nullptr) const;
+
+ private:
+  friend class Client;
+
+  std::shared_ptr<Call> call_;
+  Status refusal_;  // If it never started.
+};
+
+// Thread-safe. It connects at the first call. A call is a pure function, so after a full queue or a
+// lost server it is sent again within its deadline, to another replica if there is one.
 class Client {
  public:
   explicit Client(ClientOptions options = {});
@@ -112,10 +165,13 @@ class Client {
   Client(Client&&) noexcept;
   Client& operator=(Client&&) noexcept;
 
+  // Succeeds if any server is ready. It fills `info.servers` even if none is.
   Status Describe(ModelInfo& info) const;
 
-  // Blocks until `call.output` is filled. A tensor of any size will do: large ones travel in
-  // pieces. After a failure the outputs may be partly written.
+  // Starts to fill `call.output`. A tensor of any size will do: large ones travel in pieces.
+  [[nodiscard]] PendingCall Submit(const ForwardCall& call) const;
+
+  // Submit and Wait, a little faster.
   Status Forward(const ForwardCall& call, ForwardStats* stats = nullptr) const;
 
  private:

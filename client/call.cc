@@ -1,0 +1,249 @@
+#include "client/call.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "base/status.h"
+
+namespace expertd {
+namespace {
+
+// Enough for the server to fill one large batch while it runs another and answers a third.
+constexpr std::int64_t kPiecesInFlight = 64;
+
+// From 1 ms, doubling up to 64 ms, less up to half so that callers spread out.
+Clock::duration Backoff(int failures) {
+  thread_local std::minstd_rand random(std::random_device{}());
+  const int most = 1000 << std::min(failures, 6);
+  return std::chrono::microseconds(std::uniform_int_distribution(most / 2, most)(random));
+}
+
+std::uint64_t NewRequestId() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+}  // namespace
+
+// Leave to touch the caller's buffers. It is refused once the call has ended.
+class Call::Access {
+ public:
+  explicit Access(Call& call) : call_(call) {
+    const std::lock_guard lock(call_.mutex_);
+    granted_ = !call_.end_.has_value();
+    if (granted_) ++call_.accesses_;
+  }
+
+  ~Access() {
+    if (!granted_) return;
+    std::unique_lock lock(call_.mutex_);
+    --call_.accesses_;
+    call_.ConcludeIfIdle(std::move(lock));
+  }
+
+  Access(const Access&) = delete;
+  Access& operator=(const Access&) = delete;
+
+  explicit operator bool() const { return granted_; }
+
+ private:
+  Call& call_;
+  bool granted_;
+};
+
+Call::Call(std::shared_ptr<Directory> directory, Pieces pieces)
+    : directory_(std::move(directory)),
+      pieces_(std::move(pieces)),
+      deadline_(After(start_, directory_->options().timeout)),
+      demand_(
+          ClientLoop().Need(static_cast<int>(std::min<std::int64_t>(pieces_.count(), kStripes)))) {}
+
+std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces pieces) {
+  auto call = std::make_shared<Call>(std::move(directory), std::move(pieces));
+  if (call->pieces_.count() == 1) {
+    call->pieces_started_ = 1;
+    call->Try({});
+  } else {
+    for (int stripe = kStripes; stripe-- > 0;) call->free_stripes_.push_back(stripe);
+    call->StartPieces();
+  }
+  return call;
+}
+
+// A piece is copied only when a connection is free to take it.
+void Call::StartPieces() {
+  std::unique_lock lock(mutex_);
+  while (!end_.has_value() && !free_stripes_.empty() &&
+         pieces_started_ < std::min(pieces_.count(), pieces_done_ + kPiecesInFlight)) {
+    const Task task = {.piece = pieces_started_++, .stripe = free_stripes_.back()};
+    free_stripes_.pop_back();
+    lock.unlock();
+    ClientLoop().Post([self = shared_from_this(), task] { self->Try(task); });
+    lock.lock();
+  }
+}
+
+void Call::FreeStripe(const Task& task) {
+  if (!task.stripe || !task.first_attempt) return;
+  {
+    const std::lock_guard lock(mutex_);
+    free_stripes_.push_back(*task.stripe);
+  }
+  StartPieces();
+}
+
+void Call::Try(Task task) {
+  CheckDeadline();
+  const Access access(*this);
+  if (!access) return;
+  const ForwardCall& call = pieces_.call();
+  const auto route = directory_->Choose(call.layer, call.allow_partial, task.failed_on);
+  if (!route.ok()) return OnUnplaced(std::move(task), route.status());
+  task.unplaced_since.reset();
+
+  const std::size_t shards = route->peers.size();
+  const auto attempt = std::make_shared<Attempt>();
+  attempt->task = std::move(task);
+  attempt->id = NewRequestId();
+  attempt->replies.resize(attempt->replies_due = shards);
+  const grpc::ByteBuffer request = pieces_.EncodeRequest(
+      attempt->task.piece, {.id = attempt->id,
+                            .fingerprint = route->fingerprint,
+                            .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
+                            .to_be_summed = shards > 1});
+  for (const auto& peer : route->peers) attempt->leases.emplace_back(peer, attempt->task.stripe);
+  {
+    const std::lock_guard lock(mutex_);
+    attempts_.insert(attempt);
+  }
+  for (std::size_t shard = 0; shard < shards; ++shard) {
+    std::function<void()> on_sent = [] {};
+    if (shard == 0 && attempt->task.stripe) {
+      on_sent = [self = shared_from_this(), task = attempt->task] { self->FreeStripe(task); };
+    }
+    attempt->leases[shard].stream().Send(
+        attempt->id, request, std::move(on_sent),
+        [self = shared_from_this(), attempt, shard](absl::StatusOr<Reply> reply) {
+          self->OnReply(attempt, shard, std::move(reply));
+        });
+  }
+}
+
+void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+                   absl::StatusOr<Reply> reply) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!attempts_.contains(attempt)) return;
+    if (reply.ok()) {
+      attempt->replies[shard] = *std::move(reply);
+      if (--attempt->replies_due > 0) return;
+    }
+    attempts_.erase(attempt);
+  }
+  if (reply.ok()) return Deliver(*attempt);
+  for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
+  Task task = attempt->task;
+  task.first_attempt = false;
+  task.failed_on = &attempt->leases[shard].peer();
+  OnFailed(std::move(task), reply.status());
+}
+
+void Call::Deliver(const Attempt& attempt) {
+  const Access access(*this);
+  if (!access) return;
+  const absl::Status status = pieces_.DecodeReplies(attempt.task.piece, attempt.replies);
+  if (!status.ok()) return End(status);
+  const v1::ForwardResponse& slowest =
+      std::ranges::max_element(attempt.replies, {}, [](const Reply& reply) {
+        return reply.header.queue_seconds() + reply.header.compute_seconds();
+      })->header;
+  {
+    const std::lock_guard lock(mutex_);
+    stats_.queue_seconds = slowest.queue_seconds();
+    stats_.compute_seconds = slowest.compute_seconds();
+    stats_.batch_tokens = std::max(stats_.batch_tokens, slowest.batch_tokens());
+    if (++pieces_done_ == pieces_.count() && !end_.has_value()) end_ = absl::OkStatus();
+  }
+  StartPieces();
+}
+
+void Call::OnUnplaced(Task task, const absl::Status& status) {
+  if (!task.unplaced_since) task.unplaced_since = Clock::now();
+  if (absl::IsUnavailable(status) &&
+      Clock::now() < After(*task.unplaced_since, directory_->options().connect_timeout)) {
+    return Retry(std::move(task), status);
+  }
+  End(task.device_error.ok() ? status : task.device_error);
+}
+
+void Call::OnFailed(Task task, const absl::Status& status) {
+  const bool device_error = absl::IsInternal(status);
+  if (!device_error && !absl::IsUnavailable(status)) return End(pieces_.Locate(task.piece, status));
+  const absl::Status cause = About(task.failed_on->address().Text(), status);
+  // A request that two devices have failed on may be what breaks them.
+  if (!directory_->options().retry || (device_error && !task.device_error.ok())) return End(cause);
+  if (device_error) task.device_error = cause;
+  {
+    const std::lock_guard lock(mutex_);
+    ++stats_.retries;
+  }
+  Retry(std::move(task), cause);
+}
+
+void Call::Retry(Task task, const absl::Status& cause) {
+  {
+    const std::lock_guard lock(mutex_);
+    last_failure_ = cause;
+  }
+  const Clock::duration delay = Backoff(task.failures++);
+  ClientLoop().Post([self = shared_from_this(), task = std::move(task)] { self->Try(task); },
+                    delay);
+}
+
+void Call::End(const absl::Status& status) {
+  std::unique_lock lock(mutex_);
+  if (end_.has_value()) return;
+  end_ = status;
+  ConcludeIfIdle(std::move(lock));
+}
+
+void Call::CheckDeadline() {
+  if (Clock::now() < deadline_) return;
+  std::unique_lock lock(mutex_);
+  const absl::Status expired = absl::DeadlineExceededError(
+      absl::StrCat("no answer within ", directory_->options().timeout.count(), " ms",
+                   last_failure_.ok() ? "" : "; the last failure: ", last_failure_.message()));
+  lock.unlock();
+  End(expired);
+}
+
+void Call::ConcludeIfIdle(std::unique_lock<std::mutex> lock) {
+  if (!end_.has_value() || accesses_ > 0) return;
+  const auto abandoned = std::exchange(attempts_, {});
+  demand_.reset();
+  stats_.round_trip_seconds = Seconds(Clock::now() - start_);
+  done_ = true;
+  lock.unlock();
+  concluded_.notify_all();
+  if (abandoned.empty()) return;
+  // A cancellation that waits behind another write needs a thread to send it.
+  const EventLoop::Demand demand = ClientLoop().Need(1);
+  for (const auto& attempt : abandoned) {
+    for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
+  }
+}
+
+absl::Status Call::Wait(ForwardStats* stats) {
+  std::unique_lock lock(mutex_);
+  if (!concluded_.wait_until(lock, deadline_, [&] { return done_.load(); })) {
+    lock.unlock();
+    CheckDeadline();
+    lock.lock();
+    concluded_.wait(lock, [&] { return done_.load(); });
+  }
+  if (stats != nullptr) *stats = stats_;
+  return end_.value_or(absl::OkStatus());
+}
+
+}  // namespace expertd

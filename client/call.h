@@ -1,0 +1,92 @@
+// One ForwardCall in progress: its pieces, their attempts, and its deadline.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "client/directory.h"
+#include "client/pieces.h"
+
+namespace expertd {
+
+// Thread-safe. The caller's buffers are touched only until it is done.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  // A call of one piece is sent from this thread; a larger one from the loop's.
+  static std::shared_ptr<Call> Start(std::shared_ptr<Directory> directory, Pieces pieces);
+
+  Call(std::shared_ptr<Directory> directory, Pieces pieces);
+
+  const std::atomic<bool>& done() const { return done_; }
+  Clock::time_point deadline() const { return deadline_; }
+
+  // Ends the call with `status`, unless it has ended. It is done as soon as no thread is copying.
+  void End(const absl::Status& status);
+
+  // Ends the call if its deadline has passed.
+  void CheckDeadline();
+
+  // Blocks until it is done.
+  absl::Status Wait(ForwardStats* stats);
+
+ private:
+  // A piece, and what has happened to it.
+  struct Task {
+    std::int64_t piece = 0;
+    std::optional<int> stripe;
+    bool first_attempt = true;  // It holds its stripe until it has been sent.
+    int failures = 0;
+    const Peer* failed_on = nullptr;
+    absl::Status device_error;
+    std::optional<Clock::time_point> unplaced_since;
+  };
+
+  // One request to each shard.
+  struct Attempt {
+    Task task;
+    std::uint64_t id = 0;
+    std::deque<Peer::Lease> leases;
+    std::vector<Reply> replies;
+    std::size_t replies_due = 0;
+  };
+
+  class Access;
+
+  void StartPieces();
+  void FreeStripe(const Task& task);
+  void Try(Task task);
+  void OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+               absl::StatusOr<Reply> reply);
+  void Deliver(const Attempt& attempt);
+  void OnUnplaced(Task task, const absl::Status& status);
+  void OnFailed(Task task, const absl::Status& status);
+  void Retry(Task task, const absl::Status& cause);
+  void ConcludeIfIdle(std::unique_lock<std::mutex> lock);
+
+  const std::shared_ptr<Directory> directory_;
+  const Pieces pieces_;
+  const Clock::time_point start_ = Clock::now();
+  const Clock::time_point deadline_;
+  std::atomic<bool> done_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable concluded_;
+  EventLoop::Demand demand_;
+  std::optional<absl::Status> end_;
+  int accesses_ = 0;
+  std::int64_t pieces_started_ = 0;
+  std::int64_t pieces_done_ = 0;
+  std::vector<int> free_stripes_;
+  std::set<std::shared_ptr<Attempt>> attempts_;
+  absl::Status last_failure_;
+  ForwardStats stats_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,67 @@
+// Chooses the servers for each request, from those that hold one checkpoint.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "client/placement.h"
+#include "client/roster.h"
+
+namespace expertd {
+
+// Thread-safe.
+class Directory {
+ public:
+  struct Route {
+    std::vector<std::shared_ptr<Peer>> peers;  // One for each shard, in the order of their experts.
+    std::string fingerprint;
+  };
+
+  Directory(ClientOptions options, std::unique_ptr<Roster> roster);
+
+  const ClientOptions& options() const { return options_; }
+
+  // It never waits: UNAVAILABLE means that a later attempt may succeed. `avoid` is chosen only if
+  // it has no replica.
+  absl::StatusOr<Route> Choose(int layer, bool allow_partial, const Peer* avoid);
+
+  // Asks every server again, and waits for their answers.
+  absl::Status Describe(ModelInfo& info);
+
+ private:
+  // The servers at one moment.
+  struct View {
+    std::int64_t changes = -1;
+    std::vector<ServerInfo> servers;
+    bool current = false;   // Whether all have answered or failed.
+    bool reached = false;   // Whether any has answered.
+    absl::Status failure;   // The first of a server or a lookup, in full.
+    absl::Status conflict;  // Set if the checkpoint is not the pinned one, or is in doubt.
+    // Those that are ready and hold the pinned checkpoint.
+    std::vector<std::shared_ptr<Peer>> peers;
+    Descriptions descriptions;
+    std::map<std::pair<int, bool>, std::vector<Shard>> shards;  // By layer and allow_partial.
+  };
+
+  void Look();
+  void Pin();
+  absl::StatusOr<const std::vector<Shard>*> ShardsFor(int layer, bool allow_partial);
+  absl::Status Summarize(ModelInfo& info);
+
+  const ClientOptions options_;
+  const std::unique_ptr<Roster> roster_;
+  const Clock::time_point created_ = Clock::now();
+  const std::size_t seed_;
+
+  std::mutex mutex_;
+  std::string fingerprint_;
+  std::set<int> layers_served_;  // At any time. Their servers are expected back.
+  View view_;
+};
+
+}  // namespace expertd

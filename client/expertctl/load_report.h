@@ -1,0 +1,49 @@
+// What the load generator measured, as a table.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "expertd/client.h"
+
+namespace expertd {
+
+struct LoadTally {
+  // One call that succeeded. Times are in seconds.
+  struct Sample {
+    float latency = 0;  // From when it was due to be sent.
+    float queue = 0;
+    float compute = 0;
+    float batch_tokens = 0;
+  };
+
+  struct Failures {
+    std::int64_t count = 0;
+    Status last;
+  };
+
+  // Adds one caller's.
+  void Add(const LoadTally& other);
+
+  int callers = 0;
+  std::int64_t tokens = 0;  // Of the calls that ended within the measured time.
+  std::int64_t retries = 0;
+  std::map<StatusCode, Failures> failures;
+  std::vector<Sample> samples;
+};
+
+// By the tokens in a call.
+using LoadTallies = std::map<int, LoadTally>;
+
+// A header, and a row for each size.
+using LoadTable = std::vector<std::vector<std::string>>;
+
+LoadTable Tabulate(const LoadTallies& tallies, double seconds);
+
+void PrintAligned(const LoadTable& table, std::ostream& out);
+void PrintCsv(const LoadTable& table, std::ostream& out);
+
+}  // namespace expertd

@@ -1,0 +1,198 @@
+#include "client/peer.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "base/status.h"
+#include "expertd/v1/expertd.grpc.pb.h"
+#include "net/grpc_status.h"
+
+namespace expertd {
+namespace {
+
+constexpr auto kTimeBetweenAttempts = std::chrono::milliseconds(100);
+constexpr auto kDescribeTimeout = std::chrono::seconds(10);
+
+// Whether a HealthCheckResponse is status: SERVING. The generated class would clash with that of a
+// program that has its own.
+bool SaysServing(const grpc::ByteBuffer& message) {
+  grpc::Slice bytes;
+  return message.DumpToSingleSlice(&bytes).ok() &&
+         std::string(bytes.begin(), bytes.end()) == "\x08\x01";
+}
+
+std::string WhyDown(const absl::Status& end_of_watch) {
+  if (end_of_watch.ok()) return "the server has stopped";
+  if (absl::IsUnimplemented(end_of_watch)) return "this is not an expertd server";
+  const absl::string_view message = end_of_watch.message();
+  // That is all that a server tells a client whose TLS it does not accept.
+  const bool hung_up =
+      absl::StrContains(message, "failed to connect") && !absl::StrContains(message, "refused");
+  return absl::StrCat(
+      message,
+      hung_up ? " (do both sides use TLS, or neither, and trust each other's certificates?)" : "");
+}
+
+}  // namespace
+
+struct Peer::Watch {
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
+  grpc::ByteBuffer message;
+  grpc::Status status;
+};
+
+Peer::Peer(Address address, Options options)
+    : address_(std::move(address)),
+      options_(std::move(options)),
+      channel_(NewChannel(/*watched=*/true)) {}
+
+std::shared_ptr<Peer> Peer::Connect(const Address& address, Options options) {
+  std::shared_ptr<Peer> peer(new Peer(address, std::move(options)));
+  peer->StartWatch();
+  return peer;
+}
+
+std::shared_ptr<grpc::Channel> Peer::NewChannel(bool watched) const {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // Each channel has its own connection.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // The watched connection notices a silent server. On the others a ping can wait behind pieces.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, watched ? 1000 : 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, watched ? 2000 : 20'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (!options_.tls_name.empty()) arguments.SetSslTargetNameOverride(options_.tls_name);
+  return grpc::CreateCustomChannel((address_.IsIpv6() ? "ipv6:" : "ipv4:") + address_.Text(),
+                                   options_.credentials, arguments);
+}
+
+void Peer::Close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  if (const auto watch = watch_.lock()) watch->context.TryCancel();
+}
+
+Peer::State Peer::state() const {
+  const std::lock_guard lock(mutex_);
+  return state_;
+}
+
+void Peer::SetState(State state) {
+  state_ = std::move(state);
+  ++*options_.changes;
+}
+
+void Peer::StartWatch() {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  const auto watch = std::make_shared<Watch>();
+  watch_ = watch;
+  watch->context.set_initial_metadata_corked(true);
+  watch->call = grpc::GenericStub(channel_).PrepareCall(
+      &watch->context, "/grpc.health.v1.Health/Watch", ClientLoop().queue());
+  watch->call->StartCall(nullptr);
+  const grpc::Slice whole_server;
+  watch->call->WriteLast(
+      {&whole_server, 1}, {},
+      ClientLoop().Tag([self = shared_from_this(), watch](bool) { self->ReadWatch(watch); }));
+}
+
+void Peer::ReadWatch(const std::shared_ptr<Watch>& watch) {
+  const auto on_read = [this, self = shared_from_this(), watch](bool ok) {
+    if (!ok) {
+      return watch->call->Finish(&watch->status, ClientLoop().Tag([self, watch](bool) {
+        self->OnWatchEnded(FromGrpc(watch->status));
+      }));
+    }
+    {
+      const std::lock_guard lock(mutex_);
+      serving_ = SaysServing(watch->message);
+      if (!*serving_) SetState({absl::UnavailableError("the server is not ready"), false, true});
+      Describe();
+    }
+    ReadWatch(watch);
+  };
+  watch->call->Read(&watch->message, ClientLoop().Tag(on_read));
+}
+
+void Peer::OnWatchEnded(const absl::Status& status) {
+  const absl::Status down = absl::UnavailableError(WhyDown(status));
+  std::vector<std::shared_ptr<Stream>> cut;
+  {
+    const std::lock_guard lock(mutex_);
+    if (closed_) return;
+    // A server that has drained ends the watch with OK. Its last replies may still be on their way.
+    const bool drained = status.ok();
+    serving_.reset();
+    ++question_;
+    SetState({.status = down, .current = true});
+    for (Link& link : links_) {
+      if (link.stream && !drained) cut.push_back(link.stream);
+      link = {.load = link.load};
+    }
+  }
+  for (const auto& stream : cut) stream->Abort(down);
+  ClientLoop().Post([self = shared_from_this()] { self->StartWatch(); }, kTimeBetweenAttempts);
+}
+
+void Peer::Refresh() {
+  const std::lock_guard lock(mutex_);
+  if (serving_.has_value()) Describe();
+}
+
+void Peer::Describe() {
+  struct Exchange {
+    grpc::ClientContext context;
+    v1::DescribeResponse description;
+    grpc::Status status;
+  };
+  state_.current = false;
+  ++*options_.changes;
+  const auto exchange = std::make_shared<Exchange>();
+  exchange->context.set_deadline(std::chrono::system_clock::now() + kDescribeTimeout);
+  const auto on_answer = [this, self = shared_from_this(), exchange, question = ++question_](bool) {
+    const std::lock_guard lock(mutex_);
+    if (question != question_ || closed_) return;
+    State state = {.status = FromGrpc(exchange->status), .current = true, .reached = true};
+    if (serving_ != true) state.status.Update(absl::UnavailableError("the server is not ready"));
+    if (state.status.ok()) {
+      state.description = std::make_shared<v1::DescribeResponse>(exchange->description);
+    } else if (serving_ == true) {
+      ClientLoop().Post([self] { self->Refresh(); }, kTimeBetweenAttempts);
+    }
+    SetState(std::move(state));
+  };
+  v1::Experts::NewStub(channel_)
+      ->AsyncDescribe(&exchange->context, {}, ClientLoop().queue())
+      ->Finish(&exchange->description, &exchange->status, ClientLoop().Tag(on_answer));
+}
+
+Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe) : peer_(std::move(peer)) {
+  const std::lock_guard lock(peer_->mutex_);
+  auto& links = peer_->links_;
+  link_ = stripe ? 1 + *stripe : std::ranges::min_element(links, {}, &Link::load) - links.begin();
+  Link& link = links.at(link_);
+  if (!link.channel) link.channel = link_ == 0 ? peer_->channel_ : peer_->NewChannel(false);
+  if (!peer_->options_.streams) {
+    stream_ = Stream::Open(link.channel, /*single=*/true);
+  } else {
+    if (!link.stream || link.stream->ended()) link.stream = Stream::Open(link.channel, false);
+    stream_ = link.stream;
+  }
+  ++link.load;
+  ++peer_->load_;
+}
+
+Peer::Lease::~Lease() {
+  const std::lock_guard lock(peer_->mutex_);
+  --peer_->links_.at(link_).load;
+  --peer_->load_;
+}
+
+}  // namespace expertd

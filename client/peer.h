@@ -1,0 +1,101 @@
+// One server, at one numeric address: whether it is ready, what it holds, and the connections to
+// it.
+#pragma once
+
+#include <grpcpp/grpcpp.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "client/loop.h"
+#include "client/stream.h"
+#include "net/address.h"
+
+namespace expertd {
+
+// It follows the server's health service, and calls Describe at every change, so that a restarted
+// server is never taken for the old one. Thread-safe.
+class Peer : public std::enable_shared_from_this<Peer> {
+ public:
+  struct Options {
+    std::shared_ptr<grpc::ChannelCredentials> credentials;
+    std::string tls_name;  // What the certificate must be valid for, if not the address.
+    bool streams = true;
+    std::shared_ptr<std::atomic<std::int64_t>> changes;  // Counts changes of State.
+  };
+
+  struct State {
+    absl::Status status = absl::UnavailableError("no answer yet");  // OK when it is ready.
+    bool current = false;  // Whether the status is an answer to the latest question.
+    bool reached = false;  // Whether it is the server's own, and not a failure to connect.
+    std::shared_ptr<const v1::DescribeResponse> description;  // Set when it is ready.
+  };
+
+  // A request's place on a stream. It counts as load for as long as it lives.
+  class Lease {
+   public:
+    Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe);
+    ~Lease();
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+
+    Peer& peer() const { return *peer_; }
+    Stream& stream() const { return *stream_; }
+
+   private:
+    std::shared_ptr<Peer> peer_;
+    std::size_t link_;
+    std::shared_ptr<Stream> stream_;
+  };
+
+  // It keeps itself alive until Close.
+  static std::shared_ptr<Peer> Connect(const Address& address, Options options);
+
+  // Stops following the server. Requests under way go on.
+  void Close();
+
+  const Address& address() const { return address_; }
+  State state() const;
+  int load() const { return load_; }
+
+  // Calls Describe again.
+  void Refresh();
+
+ private:
+  struct Link {
+    std::shared_ptr<grpc::Channel> channel;
+    std::shared_ptr<Stream> stream;
+    int load = 0;
+  };
+  struct Watch;
+
+  Peer(Address address, Options options);
+
+  std::shared_ptr<grpc::Channel> NewChannel(bool watched) const;
+  void StartWatch();
+  void ReadWatch(const std::shared_ptr<Watch>& watch);
+  void OnWatchEnded(const absl::Status& status);
+  void Describe();
+  void SetState(State state);
+
+  const Address address_;
+  const Options options_;
+  const std::shared_ptr<grpc::Channel> channel_;  // Of the watch, and of the first link.
+  std::atomic<int> load_ = 0;
+
+  mutable std::mutex mutex_;
+  State state_;
+  std::optional<bool> serving_;  // What the open watch last said.
+  std::int64_t question_ = 0;    // An answer to an earlier one is out of date.
+  bool closed_ = false;
+  std::weak_ptr<Watch> watch_;
+  // The first is kept free of pieces, so that small calls do not queue behind them.
+  std::array<Link, 1 + kStripes> links_;
+};
+
+}  // namespace expertd

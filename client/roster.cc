@@ -1,0 +1,92 @@
+#include "client/roster.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "base/status.h"
+#include "net/tls.h"
+
+namespace expertd {
+namespace {
+
+constexpr auto kLookupInterval = std::chrono::seconds(5);
+constexpr auto kLookupIntervalAfterFailure = std::chrono::seconds(1);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Roster>> Roster::Create(const ClientOptions& options) {
+  std::vector<Address> targets;
+  for (const absl::string_view text : absl::StrSplit(options.target, ',')) {
+    EXPERTD_ASSIGN_OR_RETURN(targets.emplace_back(),
+                             Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
+  }
+  Peer::Options peers = {.tls_name = options.tls_server_name,
+                         .streams = options.streams,
+                         .changes = std::make_shared<std::atomic<std::int64_t>>(0)};
+  EXPERTD_ASSIGN_OR_RETURN(peers.credentials, ChannelCredentialsFrom(options.tls));
+  return std::unique_ptr<Roster>(new Roster(targets, std::move(peers)));
+}
+
+Roster::Roster(const std::vector<Address>& targets, Peer::Options options)
+    : options_(std::move(options)) {
+  for (const Address& target : targets) targets_.try_emplace(target);
+  thread_ = std::jthread([this](const std::stop_token& stop) { KeepLookingUp(stop); });
+}
+
+Roster::~Roster() {
+  thread_ = {};
+  for (const auto& peer : members_.peers) peer->Close();
+}
+
+Roster::Members Roster::members() const {
+  const std::lock_guard lock(mutex_);
+  return members_;
+}
+
+void Roster::KeepLookingUp(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    absl::Status lookup;
+    bool any_name = false;
+    for (auto& [target, addresses] : targets_) {
+      // After a failure the old addresses stay: the servers are likelier to be up than the DNS.
+      const absl::StatusOr<std::vector<Address>> found = target.Resolve();
+      if (found.ok()) addresses = *found;
+      // A host with both kinds is one server, which may well listen on IPv4 alone.
+      if (!std::ranges::all_of(addresses, &Address::IsIpv6)) {
+        std::erase_if(addresses, std::mem_fn(&Address::IsIpv6));
+      }
+      if (addresses.empty()) lookup.Update(found.status());
+      any_name = any_name || addresses != std::vector{target};
+    }
+    Update(lookup);
+    if (!any_name) return;
+    std::unique_lock lock(mutex_);
+    std::condition_variable_any().wait_for(
+        lock, stop, lookup.ok() ? kLookupInterval : kLookupIntervalAfterFailure,
+        [] { return false; });
+  }
+}
+
+void Roster::Update(const absl::Status& lookup) {
+  std::map<Address, std::shared_ptr<Peer>> old;
+  for (const auto& peer : members().peers) old[peer->address()] = peer;
+  std::map<Address, std::shared_ptr<Peer>> wanted;
+  for (const auto& [target, addresses] : targets_) {
+    for (const Address& address : addresses) {
+      if (wanted.insert(old.extract(address)).inserted || wanted.contains(address)) continue;
+      Peer::Options options = options_;
+      if (options.tls_name.empty() && address != target) options.tls_name = target.host;
+      wanted[address] = Peer::Connect(address, std::move(options));
+    }
+  }
+  for (const auto& [address, peer] : old) peer->Close();
+  const std::lock_guard lock(mutex_);
+  members_ = {.lookup = lookup, .looked_up = true};
+  for (const auto& [address, peer] : wanted) members_.peers.push_back(peer);
+  ++*options_.changes;
+}
+
+}  // namespace expertd

@@ -1,0 +1,3 @@
+add_library(expertd_net address.cc event_loop.cc operation_queue.cc tls.cc)
+target_include_directories(expertd_net PUBLIC include)
+target_link_libraries(expertd_net PUBLIC expertd_base gRPC::grpc++ PRIVATE OpenSSL::SSL)

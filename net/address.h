@@ -1,0 +1,30 @@
+// An address to listen on or to call.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace expertd {
+
+struct Address {
+  // From HOST:PORT, with an IPv6 host in brackets. Port 0 asks for any free one.
+  static absl::StatusOr<Address> Parse(const std::string& text);
+
+  std::string Text() const;
+
+  // Every numeric address behind the host, sorted. It may block on DNS.
+  absl::StatusOr<std::vector<Address>> Resolve() const;
+
+  // Of a numeric address.
+  bool IsIpv6() const { return host.starts_with('['); }
+  bool IsLoopback() const { return host == "[::1]" || host.starts_with("127."); }
+
+  auto operator<=>(const Address&) const = default;
+
+  std::string host;
+  int port = 0;
+};
+
+}  // namespace expertd

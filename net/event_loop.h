@@ -1,0 +1,105 @@
+// The threads behind a gRPC completion queue, in the server and in the client.
+#pragma once
+
+#include <grpcpp/completion_queue.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+
+namespace expertd {
+
+// gRPC leaves a process's sockets to whichever thread is blocked inside it, so one such thread
+// makes every message cost a wake-up, even while another polls. Here only as many threads enter
+// gRPC as there is demand for; the rest sleep outside it. With one call at a time that is a single
+// thread. While there is activity they all poll.
+//
+// Thread-safe. Handlers run on any of the threads, or on a guest, and must not block.
+class EventLoop {
+ public:
+  using Handler = std::function<void(bool ok)>;
+
+  enum class Manner : std::uint8_t {
+    kPolling,   // Threads poll for a while after activity.
+    kBlocking,  // Threads always block.
+    kGlancing,  // For rare events beside another loop: it looks every few ms, and never blocks.
+  };
+
+  // `queue` must outlive the loop.
+  EventLoop(grpc::CompletionQueue& queue, int threads, Manner manner);
+  // Waits for every tag to return, and shuts the queue down.
+  ~EventLoop();
+  EventLoop(const EventLoop&) = delete;
+  EventLoop& operator=(const EventLoop&) = delete;
+
+  grpc::CompletionQueue* queue() const { return &queue_; }
+
+  // A tag for one operation on the queue. `handler` is called when it ends.
+  void* Tag(Handler handler);
+
+  // Frees a tag that gRPC will never return.
+  void Forget(void* tag);
+
+  void Post(std::function<void()> task, Clock::duration delay = {});
+
+  // Keeps threads awake for as long as it lives.
+  struct Release {
+    void operator()(EventLoop* loop) const { loop->ChangeDemand(-threads); }
+    int threads;
+  };
+  using Demand = std::unique_ptr<EventLoop, Release>;
+  Demand Need(int threads);
+
+  // An outside thread that stands in for one of the loop's, so that its own reply needs no
+  // hand-over. A polling loop admits one at a time; any other guest does nothing.
+  class Guest {
+   public:
+    explicit Guest(EventLoop& loop);
+    ~Guest();
+    Guest(const Guest&) = delete;
+    Guest& operator=(const Guest&) = delete;
+
+    // Handles events until `done` is set, the polling time is over, or `deadline`.
+    void PollUntil(const std::atomic<bool>& done, Clock::time_point deadline);
+
+   private:
+    EventLoop& loop_;
+    bool admitted_;
+  };
+
+ private:
+  using NextStatus = grpc::CompletionQueue::NextStatus;
+
+  struct Worker {
+    std::atomic<Clock::time_point> wanted_until = {};
+    std::atomic<bool> asleep = false;
+    std::condition_variable wake;
+    std::thread thread;
+  };
+
+  void ChangeDemand(int change);
+  bool IsWanted(int worker, Clock::time_point now) const;
+  void Sleep(int worker);
+  void Work(int worker);
+  NextStatus Poll();
+  NextStatus HandleNext(Clock::duration timeout);
+
+  grpc::CompletionQueue& queue_;
+  const Manner manner_;
+  std::atomic<int> tags_ = 0;
+  std::atomic<int> demand_ = 0;  // In threads, less one for a guest.
+  std::atomic<Clock::time_point> last_activity_ = {};
+  std::atomic<bool> has_guest_ = false;
+  std::atomic<Clock::time_point> last_guest_ = {};
+  std::mutex sleep_mutex_;
+  std::vector<Worker> workers_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,36 @@
+// Writes on a gRPC stream, which takes only one at a time.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include "net/event_loop.h"
+
+namespace expertd {
+
+// Runs operations one after another. Thread-safe.
+class OperationQueue {
+ public:
+  explicit OperationQueue(EventLoop& loop) : loop_(loop) {}
+
+  // `start` begins the operation with the tag that it is given: at once, on this thread, if none is
+  // in progress. `done` must keep the queue alive.
+  void Add(std::function<void(void* tag)> start, EventLoop::Handler done);
+
+ private:
+  struct Operation {
+    std::function<void(void* tag)> start;
+    EventLoop::Handler done;
+  };
+
+  void Start(Operation operation);
+  void StartNext();
+
+  EventLoop& loop_;
+  std::mutex mutex_;
+  bool busy_ = false;
+  std::deque<Operation> waiting_;
+};
+
+}  // namespace expertd

@@ -1,0 +1,59 @@
+#include "server/engine/policy.h"
+
+#include <algorithm>
+
+namespace expertd {
+namespace {
+
+// Holding a request back pays only if those behind it catch up. Callers that do not walk never do,
+// and the foremost would starve. The bar is well above chance, and below what walkers show while
+// they are still spread out.
+constexpr double kMinFollowing = 2.0 / 3;
+// A convoy reaches any layer within one pass, so a cap below that would break it up.
+constexpr double kMaxWaitPasses = 1.5;
+
+constexpr int kArrivalsAveraged = 256;
+constexpr int kBatchesAveraged = 16;
+
+// The waiting place just after the widest empty stretch; of several, the one that waited longest.
+int Rearmost(std::span<const Clock::time_point> waiting_since) {
+  const int places = static_cast<int>(waiting_since.size());
+  int previous = -1;  // The last waiting place, one turn back.
+  while (waiting_since[previous + places] == kNoneWaiting) --previous;
+  int rearmost = 0;
+  int widest = 0;
+  for (int place = 0; place < places; ++place) {
+    if (waiting_since[place] == kNoneWaiting) continue;
+    const int stretch = place - previous;
+    if (stretch > widest || (stretch == widest && waiting_since[place] < waiting_since[rearmost])) {
+      rearmost = place;
+      widest = stretch;
+    }
+    previous = place;
+  }
+  return rearmost;
+}
+
+}  // namespace
+
+void TrafficMeter::RecordArrival(int place) {
+  const Clock::time_point before = place == 0 ? last_run_.back() : last_run_[place - 1];
+  const double follows = before > last_run_[place] ? 1 : 0;
+  traffic_.following += (follows - traffic_.following) / kArrivalsAveraged;
+}
+
+void TrafficMeter::RecordBatch(int place, Clock::duration time, Clock::time_point now) {
+  last_run_[place] = now;
+  traffic_.batch_time += (time - traffic_.batch_time) / kBatchesAveraged;
+}
+
+int ChoosePlace(Policy policy, std::span<const Clock::time_point> waiting_since,
+                const Traffic& traffic, Clock::time_point now) {
+  const auto oldest = std::ranges::min_element(waiting_since);
+  const Clock::duration pass = traffic.batch_time * std::ssize(waiting_since);
+  const bool gather = policy == Policy::kConvoy && traffic.following >= kMinFollowing &&
+                      now - *oldest < kMaxWaitPasses * pass;
+  return gather ? Rearmost(waiting_since) : static_cast<int>(oldest - waiting_since.begin());
+}
+
+}  // namespace expertd

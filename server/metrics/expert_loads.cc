@@ -1,0 +1,37 @@
+#include "server/metrics/expert_loads.h"
+
+#include <algorithm>
+
+namespace expertd {
+namespace {
+
+// Mean routes of an expert. Below the first, chance alone makes even loads look uneven.
+constexpr std::int64_t kFewest = 32;
+constexpr std::int64_t kMost = 4096;
+
+}  // namespace
+
+int ExpertLoads::Add(std::span<const int> rows_of_expert) {
+  int touched = 0;
+  for (std::size_t expert = 0; expert < rows_of_expert.size(); ++expert) {
+    const int rows = rows_of_expert[expert];
+    if (rows == 0) continue;
+    ++touched;
+    totals_[expert] += rows;
+    recent_[expert] += rows;
+    recent_sum_ += rows;
+  }
+  if (recent_sum_ > kMost * std::ssize(recent_)) {
+    recent_sum_ = 0;
+    for (std::int64_t& rows : recent_) recent_sum_ += rows /= 2;
+  }
+  return touched;
+}
+
+double ExpertLoads::Imbalance() const {
+  if (recent_sum_ < kFewest * std::ssize(recent_)) return 1;
+  return static_cast<double>(std::ranges::max(recent_) * std::ssize(recent_)) /
+         static_cast<double>(recent_sum_);
+}
+
+}  // namespace expertd

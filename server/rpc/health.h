@@ -1,0 +1,41 @@
+// The standard health service. gRPC's own keeps threads blocked on the sockets, which would cost
+// every request a wake-up: see EventLoop.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "grpc/health/v1/health.grpc.pb.h"
+#include "server/rpc/dispatcher.h"
+
+namespace expertd {
+
+struct Health {
+  bool ready = false;  // For the services "" and "expertd.v1.Experts".
+  bool alive = true;   // For the service "liveness".
+};
+
+// Thread-safe.
+class HealthService final
+    : public grpc::health::v1::Health::WithAsyncMethod_Watch<grpc::health::v1::Health::Service> {
+ public:
+  using Request = grpc::health::v1::HealthCheckRequest;
+  using Response = grpc::health::v1::HealthCheckResponse;
+
+  grpc::Status Check(grpc::ServerContext* context, const Request* request,
+                     Response* response) override;
+
+  void AcceptCalls(Dispatcher& dispatcher);
+
+  void Set(Health health);
+
+ private:
+  class WatchCall;
+
+  std::mutex mutex_;
+  Health health_;
+  std::vector<std::weak_ptr<WatchCall>> watches_;
+};
+
+}  // namespace expertd

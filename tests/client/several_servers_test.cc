@@ -1,0 +1,125 @@
+// Replicas, and models split by layer and by expert.
+#include "absl/strings/str_join.h"
+#include "tests/client/local_server.h"
+#include "tests/support/devices.h"
+#include "tests/support/fake_backend.h"
+
+namespace expertd {
+namespace {
+
+using Code = absl::StatusCode;
+using std::chrono::milliseconds;
+
+class SeveralServers : public DeviceTest {
+ protected:
+  Server& Add(std::vector<int> layers, ExpertRange experts = {0, 16}, int model_layers = 2,
+              std::unique_ptr<Backend> backend = NewBackend()) {
+    Server::Options options = LocalOptions();
+    options.layers = std::move(layers);
+    options.experts = experts;
+    servers_.push_back(ServeLocally(std::move(backend), options, model_layers));
+    targets_.push_back(servers_.back()->options().listen.Text());
+    return *servers_.back();
+  }
+
+  Client ClientOfAll(ClientOptions options = {}) const {
+    options.target = absl::StrJoin(targets_, ",");
+    return Client(options);
+  }
+
+  std::vector<float> FromOneServer(int layer) const {
+    return Forward(ClientOf(*ServeLocally(NewBackend())), layer, x_).value();
+  }
+
+  const std::vector<float> x_ = RandomTokens(kServedSpec, 700, 1);  // Three pieces.
+  std::vector<std::unique_ptr<Server>> servers_;
+  std::vector<std::string> targets_;
+};
+
+EXPERTD_ON_EVERY_DEVICE(SeveralServers);
+
+TEST_P(SeveralServers, SplitByLayerTheyGiveTheBitsOfOne) {
+  Add({0});
+  Add({1});
+  const Client client = ClientOfAll();
+  for (const int layer : {0, 1}) {
+    EXPECT_TRUE(SameBits(Forward(client, layer, x_).value(), FromOneServer(layer)));
+  }
+  ModelInfo info;
+  ASSERT_THAT(ToAbsl(client.Describe(info)), IsOk());
+  EXPECT_THAT(info.layers, testing::ElementsAre(0, 1));
+  EXPECT_EQ(info.servers.size(), 2);
+}
+
+TEST_P(SeveralServers, SplitBothWaysTheyAgreeWithOneAndKeepTheirOwnBits) {
+  Add({0}, {9, 7});
+  Add({0}, {0, 5});
+  Add({0}, {5, 4});
+  Add({0}, {5, 4});
+  Add({1}, {0, 8});
+  Add({1}, {8, 8});
+  const Client client = ClientOfAll();
+  for (const int layer : {0, 1}) {
+    const std::vector<float> sum = Forward(client, layer, x_).value();
+    const std::vector<float> whole = FromOneServer(layer);
+    EXPECT_THAT(sum, testing::Pointwise(testing::FloatNear(1e-5F), whole));
+    EXPECT_TRUE(SameBits(Forward(client, layer, RowsOf(x_, 256, 300, 2)).value(),
+                         RowsOf(sum, 256, 300, 2)));
+  }
+}
+
+TEST_P(SeveralServers, AMissingOrOverlappingShardIsNamed) {
+  Add({0}, {0, 4});
+  Add({0}, {8, 8});
+  EXPECT_THAT(Forward(ClientOfAll(), 1, x_), FailsWith(Code::kNotFound, "the layers held are 0"));
+  EXPECT_THAT(Forward(ClientOfAll(), 0, x_),
+              FailsWith(Code::kFailedPrecondition, "only experts 0-3, 8-15 of layer 0"));
+  Add({0}, {4, 5});
+  EXPECT_THAT(Forward(ClientOfAll(), 0, x_),
+              FailsWith(Code::kFailedPrecondition, "experts 4-8 and another 8-15"));
+}
+
+TEST_P(SeveralServers, AShardThatIsDownNeverLeavesAPartialSum) {
+  Add({0}, {0, 8});
+  Add({0}, {8, 8});
+  const Client client = ClientOfAll({.connect_timeout = milliseconds(500)});
+  std::vector<float> output(x_.size());
+  ForwardCall call = CallFor(0, x_, output);
+  call.allow_partial = true;
+  EXPECT_THAT(ToAbsl(client.Forward(call)), IsOk());
+  servers_.pop_back();
+  EXPECT_THAT(ToAbsl(client.Forward(call)), FailsWith(Code::kUnavailable, targets_.back()));
+}
+
+TEST_P(SeveralServers, TwoCheckpointsNeedAFingerprint) {
+  const Server& wanted = Add({0, 1});
+  Server& other = Add({0, 1}, {0, 16}, /*model_layers=*/3);
+  EXPECT_THAT(Forward(ClientOfAll(), 0, x_),
+              FailsWith(Code::kFailedPrecondition, "give the fingerprint"));
+  ModelInfo info;
+  ASSERT_THAT(ToAbsl(ClientOf(wanted).Describe(info)), IsOk());
+  EXPECT_TRUE(SameBits(Forward(ClientOfAll({.fingerprint = info.fingerprint}), 0, x_).value(),
+                       FromOneServer(0)));
+  EXPECT_EQ(MetricOf(other, "expertd_tokens_total"), 0);
+  EXPECT_THAT(Forward(ClientOfAll({.fingerprint = "third"}), 0, x_),
+              FailsWith(Code::kFailedPrecondition, "this client uses third"));
+}
+
+TEST_P(SeveralServers, ADeviceErrorIsRetriedOnceAtMost) {
+  int lost = 0;
+  for (int i = 0; i < 3; ++i) {
+    auto backend = std::make_unique<FakeBackend>();
+    FakeBackend& device = *backend;
+    Add({0}, {0, 16}, 2, std::move(backend));
+    device.Resume(absl::InternalError("an ECC error"));
+  }
+  ForwardStats stats;
+  EXPECT_THAT(Forward(ClientOfAll(), 0, RowsOf(x_, 256, 0, 1), &stats),
+              FailsWith(Code::kInternal, "ECC"));
+  EXPECT_EQ(stats.retries, 1);
+  for (const auto& server : servers_) lost += MetricOf(*server, "expertd_ready") == 0 ? 1 : 0;
+  EXPECT_EQ(lost, 2);
+}
+
+}  // namespace
+}  // namespace expertd

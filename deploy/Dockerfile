@@ -1,11 +1,26 @@
-# From the repository's root: docker build --file=deploy/Dockerfile --tag=expertd .
+# From the repository's root:
+#   docker build --file=deploy/Dockerfile --tag=expertd .
+#   docker build --file=deploy/Dockerfile --tag=expertd-download --target=download .
+
+FROM python:3.12-slim AS download
+RUN pip install --no-cache-dir huggingface_hub==1.33.0
+COPY deploy/download.py /opt/download.py
+USER 65532:65532
+ENTRYPOINT ["python", "/opt/download.py"]
+
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
-COPY . /source
-RUN /source/scripts/bundle /opt/expertd && rm /opt/expertd/bin/expertd_tests
+SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
+WORKDIR /source
+# The packages come first, so that their layer outlives a change to the code.
+COPY scripts/common.sh scripts/
+RUN source scripts/common.sh && install_packages "${build_packages[@]}"
+COPY . .
+RUN source scripts/common.sh && configure -DEXPERTD_TESTS=OFF && scripts/bundle /opt/expertd
 
 # The CUDA runtime is linked statically, and the container toolkit mounts the driver.
 FROM ubuntu:24.04
-COPY --from=build /opt/expertd /opt/expertd
+COPY --from=build /opt/expertd/lib /opt/expertd/lib
+COPY --from=build /opt/expertd/bin/expertd /opt/expertd/bin/expertctl /opt/expertd/bin/
 ENV PATH=/opt/expertd/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute
 USER 65532:65532
 ENTRYPOINT ["expertd"]

@@ -11,6 +11,8 @@ namespace {
 
 // Enough for the server to fill one large batch while it runs another and answers a third.
 constexpr std::int64_t kPiecesInFlight = 64;
+// Between two questions to ClientOptions::interrupted.
+constexpr auto kPatience = std::chrono::milliseconds(100);
 
 // From 1 ms, doubling up to 64 ms, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
@@ -236,12 +238,15 @@ void Call::ConcludeIfIdle(std::unique_lock<std::mutex> lock) {
 
 absl::Status Call::Wait(ForwardStats* stats) {
   std::unique_lock lock(mutex_);
-  if (!concluded_.wait_until(lock, deadline_, [&] { return done_.load(); })) {
+  const auto ended = [&] { return end_.has_value(); };
+  while (!concluded_.wait_until(lock, std::min(deadline_, Clock::now() + kPatience), ended)) {
     lock.unlock();
     CheckDeadline();
+    const auto& interrupted = directory_->options().interrupted;
+    if (interrupted && interrupted()) End(absl::CancelledError("the caller was interrupted"));
     lock.lock();
-    concluded_.wait(lock, [&] { return done_.load(); });
   }
+  concluded_.wait(lock, [&] { return done_.load(); });
   if (stats != nullptr) *stats = stats_;
   return end_.value_or(absl::OkStatus());
 }

@@ -51,6 +51,13 @@ install_python_tools() {
   cp "$wanted" "$venv/requirements.txt"
 }
 
+# Sets up build/ to make the Python package too, for $venv. The arguments go to CMake.
+configure_with_python() {
+  install_packages "${build_packages[@]}" python3-dev
+  install_python_tools
+  configure -DEXPERTD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" "$@"
+}
+
 # Puts a Kubernetes API server, etcd and kubectl in $tools. Without micromamba it does nothing.
 install_kubernetes() {
   [[ -x $tools/kubernetes/bin/kube-apiserver ]] && return

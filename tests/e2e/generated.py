@@ -19,6 +19,7 @@ def compile_proto(out):
         ["protoc", f"-I{ROOT}/proto", plugin, *outputs, "expertd/v1/expertd.proto"], check=True
     )
     sys.path.insert(0, str(out))
+    importlib.reload(importlib.import_module("expertd"))  # It looks for stubs as it is imported.
     return importlib.import_module("expertd.v1.expertd_pb2")
 
 

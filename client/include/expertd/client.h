@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -62,6 +63,8 @@ struct ClientOptions {
   // Whether requests share long-lived streams. Otherwise each is a call to Forward, which is
   // slower.
   bool streams = true;
+  // If set, a thread that waits for a call asks this every 100 ms, and true cancels the call.
+  std::function<bool()> interrupted;
 };
 
 // One address behind the targets.

@@ -1,0 +1,21 @@
+find_package(Python 3.11 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI native.cc)
+target_link_libraries(expertd_python PRIVATE expertd_base expertd_client absl::synchronization)
+target_link_options(expertd_python PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS expertd_python DESTINATION expertd COMPONENT python EXCLUDE_FROM_ALL)
+
+# With links to the sources beside the module, PYTHONPATH=build/python imports the package.
+set(package ${PROJECT_BINARY_DIR}/python/expertd)
+set_target_properties(expertd_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS expertd/*.py)
+foreach(source ${sources})
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()

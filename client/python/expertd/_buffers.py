@@ -1,0 +1,91 @@
+"""Between callers' tensors and the host memory that the C++ client reads and writes."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._errors import InvalidArgumentError
+from ._native import DType
+
+if TYPE_CHECKING:
+    from ._native import Buffer
+
+
+class Kind(abc.ABC):
+    """How the values of one library are handled. A `name` is an argument's, for errors."""
+
+    def __init__(self, dtypes: Mapping[Any, DType]) -> None:
+        self.dtypes = dtypes
+        self.own_dtypes = {code: dtype for dtype, code in dtypes.items()}
+
+    def code_of(self, name: str, dtype: Any) -> DType:
+        try:
+            return self.dtypes[dtype]
+        except KeyError:
+            known = ", ".join(map(str, self.dtypes))
+            raise InvalidArgumentError(f"{name}: expected one of {known}; got {dtype!r}") from None
+
+    @abc.abstractmethod
+    def read(self, name: str, value: Any, followed_by: Any = None) -> Buffer:
+        """Its elements. They need be there only once `followed_by`, if any, has been read too."""
+
+    @abc.abstractmethod
+    def make(self, like: Any, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
+        """Room for a result that is bound for the device of `like`, by default of its shape."""
+
+    @abc.abstractmethod
+    def adopt(self, out: Any) -> Buffer:
+        """Room for a result that is bound for `out`."""
+
+    @abc.abstractmethod
+    def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
+        """What the caller gets for the owner of a buffer from `make` or `adopt`."""
+
+
+class Arrays(Kind):
+    """NumPy's."""
+
+    def __init__(self) -> None:
+        codes = (DType.float16, DType.float32, DType.int32, DType.int64)
+        super().__init__({np.dtype(code.name): code for code in codes})
+
+    def read(self, name: str, value: Any, followed_by: Any = None) -> Buffer:
+        value = np.asarray(value, order="C")
+        return value, value.ctypes.data, self.code_of(name, value.dtype), value.shape
+
+    def make(self, like: Any, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
+        try:
+            dtype = np.dtype(dtype)
+        except TypeError:
+            raise InvalidArgumentError(f"output_dtype: {dtype!r} is not NumPy's") from None
+        return self.read("output_dtype", np.empty(shape or like.shape, dtype))
+
+    def adopt(self, out: Any) -> Buffer:
+        if not (out.flags.c_contiguous and out.flags.writeable):
+            raise InvalidArgumentError("out: expected a contiguous, writeable array")
+        return self.read("out", out)
+
+    def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
+        return result if out is None else out
+
+
+# By exact type, since a look-up is quicker than isinstance.
+KINDS: dict[type, Kind] = {np.ndarray: Arrays()}
+
+
+def kind_of(name: str, value: object) -> Kind:
+    if kind := KINDS.get(type(value)):
+        return kind
+    # A caller who has a tensor has imported torch, and no other should have to.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from ._torch_buffers import TENSORS
+
+        return KINDS.setdefault(type(value), TENSORS)
+    if isinstance(value, np.ndarray):
+        return KINDS[np.ndarray]
+    raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {type(value).__name__}")

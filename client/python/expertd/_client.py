@@ -1,0 +1,227 @@
+"""The client, and its calls in progress."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from . import _native
+from ._buffers import Kind, kind_of
+from ._errors import InvalidArgumentError
+from ._model_info import ModelInfo, ServerInfo
+from ._native import DType, default_output_type
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    import torch
+
+    Values: TypeAlias = torch.Tensor | npt.NDArray[Any]
+    OutputDType: TypeAlias = torch.dtype | npt.DTypeLike
+
+T = TypeVar("T", bound="Values")
+
+_LONGEST_SECONDS = 1e9
+
+
+class ForwardStats(NamedTuple):
+    round_trip_seconds: float
+    # As the server measured them; for a large call, those of the piece that came back last.
+    queue_seconds: float
+    compute_seconds: float
+    batch_tokens: int  # Of the largest batch that the call took part in.
+    retries: int  # Requests that were sent again.
+
+
+class PendingCall(Generic[T]):
+    """A call that goes on in the background. Dropping it cancels it. Thread-safe."""
+
+    def __init__(
+        self, call: _native.Call, request: _native.Request, kind: Kind, like: T, out: T | None
+    ) -> None:
+        self._call = call
+        self._request = request
+        self._kind = kind
+        self._like = like
+        self._out = out
+        self._output: T | None = None
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._call.done()
+
+    def cancel(self) -> None:
+        """Unless the call is done, it fails with CANCELLED."""
+        self._call.cancel()
+
+    def wait(self) -> T:
+        """Blocks until the call is done, and returns its output or raises its error."""
+        self._call.wait()
+        with self._lock:
+            if self._output is None:
+                self._output = self._kind.deliver(self._request[2][0], self._like, self._out)
+            return self._output
+
+    def stats(self) -> ForwardStats:
+        """Waits, and returns the call's times."""
+        return ForwardStats(*self._call.wait())
+
+    def routes(self) -> tuple[T, T]:
+        """Waits, and returns each token's expert ids and weights: [..., K] in int32 and float32."""
+        if (routes := self._request[6]) is None:
+            raise InvalidArgumentError("routes: the call was submitted without return_routes=True")
+        self._call.wait()
+        ids, weights = (self._kind.deliver(buffer[0], self._like) for buffer in routes)
+        return ids, weights
+
+
+class Client:
+    """Calls the servers behind `target`: HOST:PORT, or several with commas between.
+
+    It connects at the first call. It is thread-safe, and calls release the GIL.
+
+    Args:
+        timeout: Seconds for each call, its retries included.
+        connect_timeout: Seconds that a call waits while no ready server can run its layer.
+        fingerprint: Servers with another checkpoint are ignored. By default, the first seen.
+        tls_cert, tls_key, tls_ca: The PEM files of mutual TLS: all three, or none for plaintext.
+        tls_server_name: What servers' certificates must be valid for. By default, the host.
+    """
+
+    def __init__(
+        self,
+        target: str = "127.0.0.1:50051",
+        *,
+        timeout: float = 60.0,
+        connect_timeout: float = 2.0,
+        fingerprint: str = "",
+        tls_cert: str | os.PathLike[str] = "",
+        tls_key: str | os.PathLike[str] = "",
+        tls_ca: str | os.PathLike[str] = "",
+        tls_server_name: str = "",
+    ) -> None:
+        self._native = _native.Client(
+            target,
+            _milliseconds("timeout", timeout),
+            _milliseconds("connect_timeout", connect_timeout),
+            fingerprint,
+            os.fspath(tls_cert),
+            os.fspath(tls_key),
+            os.fspath(tls_ca),
+            tls_server_name,
+        )
+
+    def describe(self) -> ModelInfo:
+        """What the servers hold. It succeeds if any is ready."""
+        fields = self._native.describe()
+        servers = [ServerInfo(**server) for server in fields.pop("servers")]
+        return ModelInfo(**fields, servers=servers)
+
+    def forward(
+        self,
+        layer: int,
+        hidden_states: T,
+        *,
+        router_input: Values | None = None,
+        router_logits: Values | None = None,
+        topk_ids: Values | None = None,
+        topk_weights: Values | None = None,
+        hidden_scales: Values | None = None,
+        routed_only: bool = False,
+        allow_partial: bool = False,
+        output_dtype: OutputDType | None = None,
+        out: T | None = None,
+    ) -> T:
+        """Runs a layer on `hidden_states`, [..., H], and returns a result like it, on its device.
+
+        The arguments are the fields of `expertd.v1.ForwardRequest`, which says how they combine.
+        All leading dimensions count tokens. The result goes into `out`, if that is given. It
+        carries no gradient.
+        """
+        kind = kind_of("hidden_states", hidden_states)
+        inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
+        request = _request(
+            kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
+        )
+        self._native.forward(request)
+        output: T = kind.deliver(request[2][0], hidden_states, out)
+        return output
+
+    def submit(
+        self,
+        layer: int,
+        hidden_states: T,
+        *,
+        router_input: Values | None = None,
+        router_logits: Values | None = None,
+        topk_ids: Values | None = None,
+        topk_weights: Values | None = None,
+        hidden_scales: Values | None = None,
+        routed_only: bool = False,
+        allow_partial: bool = False,
+        output_dtype: OutputDType | None = None,
+        out: T | None = None,
+        return_routes: bool = False,
+    ) -> PendingCall[T]:
+        """Starts what `forward` does. Until the call is done, leave its inputs and `out` alone."""
+        kind = kind_of("hidden_states", hidden_states)
+        inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
+        request = _request(
+            kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
+        )
+        if return_routes:
+            shape = (*hidden_states.shape[:-1], self._top_k) if topk_ids is None else topk_ids.shape
+            ids = kind.make(hidden_states, kind.own_dtypes[DType.int32], shape)
+            weights = kind.make(hidden_states, kind.own_dtypes[DType.float32], shape)
+            request = (*request[:6], (ids, weights))
+        return PendingCall(self._native.submit(request), request, kind, hidden_states, out)
+
+    @functools.cached_property
+    def _top_k(self) -> int:
+        # It cannot change, since a client keeps to one checkpoint.
+        return self.describe().top_k
+
+
+def _milliseconds(name: str, seconds: float) -> int:
+    if not seconds >= 0:
+        raise InvalidArgumentError(f"{name}: expected 0 or more seconds, got {seconds}")
+    return math.ceil(min(seconds, _LONGEST_SECONDS) * 1000)
+
+
+_INPUT_NAMES = ("router_input", "router_logits", "topk_ids", "topk_weights", "hidden_scales")
+
+
+def _request(
+    kind: Kind,
+    layer: int,
+    hidden_states: Values,
+    inputs: tuple[Values | None, ...],
+    routed_only: bool,
+    allow_partial: bool,
+    output_dtype: OutputDType | None,
+    out: Values | None,
+) -> _native.Request:
+    others = {}
+    for name, value in zip(_INPUT_NAMES, inputs):  # noqa: B905, since `strict` is slow.
+        if value is not None:
+            its_kind = kind_of(name, value)
+            others[name] = its_kind.read(name, value, hidden_states if its_kind is kind else None)
+    hidden = kind.read("hidden_states", hidden_states)
+    allow_partial = bool(allow_partial)
+
+    if out is None:
+        if output_dtype is None:
+            usual = default_output_type(hidden[2], allow_partial)
+            # NumPy lacks bfloat16, which is usual only after integers, and those will be refused.
+            output_dtype = kind.own_dtypes.get(usual, "float32")
+        output = kind.make(hidden_states, output_dtype)
+    elif kind_of("out", out) is not kind:
+        raise TypeError(f"out: expected the type of hidden_states, got {type(out).__name__}")
+    elif output_dtype is not None and output_dtype != out.dtype:
+        raise InvalidArgumentError(f"output_dtype is {output_dtype}, but out holds {out.dtype}")
+    else:
+        output = kind.adopt(out)
+    return layer, hidden, output, others, bool(routed_only), allow_partial, None

@@ -1,0 +1,46 @@
+"""What `Client.describe` returns."""
+
+from dataclasses import dataclass
+
+from ._errors import Error
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """One address behind the targets. The fields after `error` are set only if it is None."""
+
+    address: str
+    error: Error | None
+    fingerprint: str
+    layers: list[int]
+    first_expert: int
+    experts_held: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The fields of `expertd.v1.DescribeResponse`, for the ready servers together.
+
+    `layers` are all that any holds, and the experts are those of the layer with the fewest.
+    """
+
+    version: str
+    family: str
+    fingerprint: str
+    device: str
+    layers: list[int]
+    hidden_size: int
+    expert_width: int
+    num_experts: int
+    top_k: int
+    compute_dtype: str  # "bfloat16" or "float16".
+    max_batch_tokens: int
+    max_message_bytes: int
+    max_top_k: int
+    first_expert: int
+    experts_held: int
+    latent_size: int
+    shared_width: int
+    needs_router_input: bool
+    formats: list[str]
+    servers: list[ServerInfo]

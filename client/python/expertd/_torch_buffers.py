@@ -1,0 +1,66 @@
+"""torch's tensors as host memory.
+
+A tensor on the CPU is used where it lies. One on a GPU passes through pinned memory from torch's
+caching allocator, which hands a block out again only once the copies from it have finished. All
+copies run on the current stream, and a call waits for that stream once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ._buffers import Kind
+from ._errors import InvalidArgumentError
+from ._native import DType
+
+if TYPE_CHECKING:
+    from ._native import Buffer
+
+
+def _pinned(name: str, like: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Any:
+    if not like.is_cuda:
+        raise InvalidArgumentError(f"{name}: expected the device cpu or cuda, got {like.device}")
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+class Tensors(Kind):
+    def __init__(self) -> None:
+        super().__init__({getattr(torch, code.name): code for code in DType})
+
+    def read(self, name: str, value: torch.Tensor, followed_by: Any = None) -> Buffer:
+        code = self.code_of(name, value.dtype)
+        if value.layout is not torch.strided:
+            raise InvalidArgumentError(f"{name}: expected a dense tensor, got {value.layout}")
+        if value.is_cpu:
+            host = value.contiguous().resolve_neg()
+        else:
+            host = _pinned(name, value, value.dtype, value.shape)
+            same_stream = followed_by is not None and followed_by.device == value.device
+            host.copy_(value.detach(), non_blocking=same_stream)
+        return host, host.data_ptr(), code, host.shape
+
+    def make(self, like: torch.Tensor, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
+        code = self.code_of("output_dtype", dtype)
+        if not like.is_cpu:
+            host = _pinned("out", like, dtype, shape or like.shape)
+        elif shape is None and like.is_contiguous():
+            host = torch.empty_like(like, dtype=dtype)  # In half the time of torch.empty.
+        else:
+            host = like.new_empty(shape or like.shape, dtype=dtype)
+        return host, host.data_ptr(), code, host.shape
+
+    def adopt(self, out: torch.Tensor) -> Buffer:
+        if out.requires_grad or not out.is_contiguous():
+            raise InvalidArgumentError("out: expected a contiguous tensor that needs no gradient")
+        return self.read("out", out) if out.is_cpu else self.make(out, out.dtype)
+
+    def deliver(self, result: torch.Tensor, like: torch.Tensor, out: Any = None) -> Any:
+        if out is None:
+            return result if like.is_cpu else result.to(like.device, non_blocking=True)
+        return out if result is out else out.copy_(result, non_blocking=True)
+
+
+TENSORS = Tensors()

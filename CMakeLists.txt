@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(expertd VERSION 0.1.0 LANGUAGES C CXX)
 
-option(EXPERTD_SERVER "Build the server, and not only the client" ON)
+option(EXPERTD_SERVER "Build the server, and not only the client" ${PROJECT_IS_TOP_LEVEL})
 option(EXPERTD_PYTHON "Build the Python package" OFF)
 option(EXPERTD_CUDA "Build the CUDA backend, if the CUDA Toolkit is found" ON)
 option(EXPERTD_TESTS "Build the tests, which need the server" ON)
@@ -29,6 +29,7 @@ if(NOT SKBUILD)
   # covers the libraries' own dependencies.
   set(CMAKE_BUILD_RPATH "$ORIGIN/../lib")
 endif()
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
 
 include(cmake/packages.cmake)

@@ -6,11 +6,15 @@ build=$root/build
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
-build_packages=(
+client_packages=(
   cmake g++ ninja-build pkg-config
-  libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgrpc++-dev libgtest-dev
-  libhwy-dev libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev
-  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
+  protobuf-compiler protobuf-compiler-grpc
+)
+build_packages=(
+  "${client_packages[@]}"
+  libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libspdlog-dev
+  prometheus-cpp-dev zlib1g-dev
 )
 
 # Installs those of the named Debian or Ubuntu packages that are missing.

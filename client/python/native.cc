@@ -97,11 +97,22 @@ bool SignalHandlerRaised() {
   return raised;
 }
 
+// Several times as quick as NumPy's `ctypes.data`.
+void* AddressOf(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  void* const address = view.buf;
+  PyBuffer_Release(&view);
+  return address;
+}
+
 // From (owner, address, dtype, shape).
 MutableTensorView ToView(nb::handle buffer) {
   const auto fields = nb::cast<nb::tuple>(buffer);
   MutableTensorView view = {nb::cast<DType>(fields[2]), nb::cast<Shape>(fields[3])};
-  auto* const data = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::handle(fields[1]).ptr()));
+  const nb::handle address = fields[1];
+  auto* const data = static_cast<std::byte*>(address.is_none() ? AddressOf(fields[0])
+                                                               : PyLong_AsVoidPtr(address.ptr()));
   std::size_t bytes = SizeOf(view.dtype);
   for (const std::int64_t extent : view.shape) bytes *= extent;
   if (data == nullptr && bytes > 0) Check({StatusCode::kInvalidArgument, "a tensor has no data"});

@@ -177,7 +177,7 @@ def test_a_partial_sum_must_be_asked_for_and_is_float32():
         client, x = expertd.Client(half.target, connect_timeout=0.5), tokens(2, 256)
         expected = half.forward(0, "--allow_partial", hidden_states=x)["output"]
         assert_same(client.forward(0, x, allow_partial=True), expected)
-        with pytest.raises(expertd.Error, match="allow_partial.*0-7"):
+        with pytest.raises(expertd.Error, match=r"allow_partial.*0-7"):
             client.forward(0, x)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._errors import InvalidArgumentError
-from ._native import DType
+from ._native import DType, default_output_type
 
 if TYPE_CHECKING:
     from ._native import Buffer
@@ -22,6 +22,12 @@ class Kind(abc.ABC):
     def __init__(self, dtypes: Mapping[Any, DType]) -> None:
         self.dtypes = dtypes
         self.own_dtypes = {code: dtype for dtype, code in dtypes.items()}
+        # By the input's dtype and whether it is a partial sum. NumPy lacks bfloat16, which is usual
+        # only after integers, so they keep their own until they are refused.
+        self.usual_outputs = {
+            dtype: [self.own_dtypes.get(default_output_type(code, p), dtype) for p in (False, True)]
+            for dtype, code in dtypes.items()
+        }
 
     def code_of(self, name: str, dtype: Any) -> DType:
         try:
@@ -56,14 +62,15 @@ class Arrays(Kind):
 
     def read(self, name: str, value: Any, followed_by: Any = None) -> Buffer:
         value = np.asarray(value, order="C")
-        return value, value.ctypes.data, self.code_of(name, value.dtype), value.shape
+        return value, None, self.code_of(name, value.dtype), value.shape
 
     def make(self, like: Any, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
         try:
             dtype = np.dtype(dtype)
         except TypeError:
             raise InvalidArgumentError(f"output_dtype: {dtype!r} is not NumPy's") from None
-        return self.read("output_dtype", np.empty(shape or like.shape, dtype))
+        host = np.empty(shape or like.shape, dtype)
+        return host, None, self.code_of("output_dtype", dtype), host.shape
 
     def adopt(self, out: Any) -> Buffer:
         if not (out.flags.c_contiguous and out.flags.writeable):

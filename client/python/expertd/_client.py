@@ -12,7 +12,7 @@ from . import _native
 from ._buffers import Kind, kind_of
 from ._errors import InvalidArgumentError
 from ._model_info import ModelInfo, ServerInfo
-from ._native import DType, default_output_type
+from ._native import DType
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -214,9 +214,7 @@ def _request(
 
     if out is None:
         if output_dtype is None:
-            usual = default_output_type(hidden[2], allow_partial)
-            # NumPy lacks bfloat16, which is usual only after integers, and those will be refused.
-            output_dtype = kind.own_dtypes.get(usual, "float32")
+            output_dtype = kind.usual_outputs[hidden_states.dtype][allow_partial]
         output = kind.make(hidden_states, output_dtype)
     elif kind_of("out", out) is not kind:
         raise TypeError(f"out: expected the type of hidden_states, got {type(out).__name__}")

@@ -12,8 +12,9 @@ class DType(enum.Enum):
     int64 = 5
     float8_e4m3fn = 6
 
-# Row-major host memory: its owner, address, dtype and shape.
-Buffer: TypeAlias = tuple[Any, int, DType, Sequence[int]]
+# Row-major host memory: its owner, address, dtype and shape. With no address, the owner must have
+# the buffer protocol.
+Buffer: TypeAlias = tuple[Any, int | None, DType, Sequence[int]]
 # layer, hidden_states, output, the other inputs by name, routed_only, allow_partial, routes used.
 Request: TypeAlias = tuple[
     int, Buffer, Buffer, dict[str, Buffer], bool, bool, tuple[Buffer, Buffer] | None

@@ -32,6 +32,8 @@ class Tensors(Kind):
 
     def read(self, name: str, value: torch.Tensor, followed_by: Any = None) -> Buffer:
         code = self.code_of(name, value.dtype)
+        if value.is_cpu and value.is_contiguous() and not value.is_neg():
+            return value, value.data_ptr(), code, value.shape
         if value.layout is not torch.strided:
             raise InvalidArgumentError(f"{name}: expected a dense tensor, got {value.layout}")
         if value.is_cpu:
@@ -46,8 +48,8 @@ class Tensors(Kind):
         code = self.code_of("output_dtype", dtype)
         if not like.is_cpu:
             host = _pinned("out", like, dtype, shape or like.shape)
-        elif shape is None and like.is_contiguous():
-            host = torch.empty_like(like, dtype=dtype)  # In half the time of torch.empty.
+        elif shape is None and dtype is like.dtype and like.is_contiguous():
+            host = torch.empty_like(like)  # In half the time of torch.empty.
         else:
             host = like.new_empty(shape or like.shape, dtype=dtype)
         return host, host.data_ptr(), code, host.shape

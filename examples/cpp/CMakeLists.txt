@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.25)
+project(forward LANGUAGES CXX)
+
+find_package(expertd 0.1 CONFIG REQUIRED)
+
+add_executable(forward forward.cc)
+target_link_libraries(forward PRIVATE expertd::client)

@@ -9,17 +9,19 @@ import csv
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 SIZES = [1, 8, 64, 512, 4096]
-# Each case's runs: the seconds to measure, and the flags.
+# Each case's runs: the seconds to measure, and the flags of one process, or of several between "&".
 Cases = dict[str, list[tuple[float, str]]]
 SUITES: dict[str, Cases] = {
     "qwen": {
         "one_caller": [(1, f"--walk --tokens={tokens}") for tokens in SIZES],
         "one_layer": [(1, "--callers=32")],
         "walking": [(4, "--callers=32 --walk --pause=200us")],
-        "beside_prefill": [(2, "--callers=2 --tokens=1,16384 --walk")],
+        "beside_prefill": [(2, "--walk --tokens=1 & --walk --tokens=16384")],
         "sweep": [(0.5, f"--callers={2**n}") for n in range(9)],
     },
     "deepseek": {
@@ -46,8 +48,11 @@ def main() -> None:
     writer = None
     for case in flags.cases or SUITES[flags.suite]:
         for seconds, options in SUITES[flags.suite][case]:
-            command = [flags.expertctl, "load", f"--duration={seconds}s", *options.split(), *others]
-            for measured in load(command):
+            common = [flags.expertctl, "load", f"--duration={seconds}s", *others]
+            commands = [[*common, *own.split()] for own in options.split("&")]
+            with ThreadPoolExecutor(len(commands)) as pool:
+                tables = list(pool.map(load, commands))
+            for measured in chain(*tables):
                 row = {"server": flags.name, "case": case} | measured
                 if writer is None:
                     writer = csv.DictWriter(sys.stdout, row, lineterminator="\n")

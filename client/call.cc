@@ -9,9 +9,6 @@
 namespace expertd {
 namespace {
 
-// Enough for the server to fill one large batch while it runs another and answers a third.
-constexpr std::int64_t kPiecesInFlight = 64;
-
 // From 1 ms, doubling up to 64 ms, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
   thread_local std::minstd_rand random(std::random_device{}());
@@ -75,7 +72,8 @@ std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces p
 void Call::StartPieces() {
   std::unique_lock lock(mutex_);
   while (!end_.has_value() && !free_stripes_.empty() &&
-         pieces_started_ < std::min(pieces_.count(), pieces_done_ + kPiecesInFlight)) {
+         pieces_started_ <
+             std::min(pieces_.count(), pieces_done_ + directory_->window().pieces())) {
     const Task task = {.piece = pieces_started_++, .stripe = free_stripes_.back()};
     free_stripes_.pop_back();
     lock.unlock();
@@ -158,6 +156,7 @@ void Call::Deliver(const Attempt& attempt) {
       std::ranges::max_element(attempt.replies, {}, [](const Reply& reply) {
         return reply.header.queue_seconds() + reply.header.compute_seconds();
       })->header;
+  if (attempt.task.stripe) directory_->window().RecordBatch(slowest.compute_seconds());
   {
     const std::lock_guard lock(mutex_);
     stats_.queue_seconds = slowest.queue_seconds();

@@ -11,6 +11,7 @@
 
 #include "client/placement.h"
 #include "client/roster.h"
+#include "client/window.h"
 
 namespace expertd {
 
@@ -25,6 +26,7 @@ class Directory {
   Directory(ClientOptions options, std::unique_ptr<Roster> roster);
 
   const ClientOptions& options() const { return options_; }
+  Window& window() { return window_; }
 
   // It never waits: UNAVAILABLE means that a later attempt may succeed. `avoid` is chosen only if
   // it has no replica.
@@ -57,6 +59,7 @@ class Directory {
   const std::unique_ptr<Roster> roster_;
   const Clock::time_point created_ = Clock::now();
   const std::size_t seed_;
+  Window window_;
 
   std::mutex mutex_;
   std::string fingerprint_;

@@ -1,7 +1,7 @@
 """Times calls to a running server with `expertctl load`, and writes CSV to stdout.
 
-The suite `qwen` is for a server of qwen3-30b-a3b, and `deepseek` for deepseek-v3-fp8, which gets FP8
-on the wire. Flags that this script does not know go to expertctl, such as --target and --unary.
+The suite `qwen` is for a server of qwen3-30b-a3b, and `deepseek` for deepseek-v3-fp8, which gets
+FP8 on the wire. Flags that this script does not know go to expertctl, such as --target and --unary.
 """
 
 import argparse

@@ -23,9 +23,10 @@ class Kind(abc.ABC):
         self.dtypes = dtypes
         self.own_dtypes = {code: dtype for dtype, code in dtypes.items()}
         # By the input's dtype and whether it is a partial sum. NumPy lacks bfloat16, which is usual
-        # only after integers, so they keep their own until they are refused.
+        # only after integers, and those will be refused.
+        outputs = {DType.bfloat16: self.own_dtypes[DType.float32]} | self.own_dtypes
         self.usual_outputs = {
-            dtype: [self.own_dtypes.get(default_output_type(code, p), dtype) for p in (False, True)]
+            dtype: [outputs[default_output_type(code, partial)] for partial in (False, True)]
             for dtype, code in dtypes.items()
         }
 

@@ -55,11 +55,11 @@ install_python_tools() {
   cp "$wanted" "$venv/requirements.txt"
 }
 
-# Sets up build/ to make the Python package too, for $venv. The arguments go to CMake.
+# Sets up build/ to make the Python package too, for $venv.
 configure_with_python() {
   install_packages "${build_packages[@]}" python3-dev
   install_python_tools
-  configure -DEXPERTD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" "$@"
+  configure -DEXPERTD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python"
 }
 
 # Puts a Kubernetes API server, etcd and kubectl in $tools. Without micromamba it does nothing.

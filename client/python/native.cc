@@ -130,7 +130,7 @@ ForwardCall ToCall(const nb::tuple& request) {
     Check({StatusCode::kInvalidArgument,
            std::string("layer: expected a layer's number, got ") + nb::repr(request[0]).c_str()});
   }
-  if (const auto inputs = nb::cast<nb::dict>(request[3]); inputs.size() > 0) {
+  if (const auto inputs = nb::cast<nb::dict>(request[3]); !inputs.empty()) {
     for (const auto& [name, member] : kOptionalInputs) {
       if (inputs.contains(name)) call.*member = AsConst(ToView(inputs[name]));
     }

@@ -91,12 +91,20 @@ void Call::FreeStripe(const Task& task) {
   StartPieces();
 }
 
+// A call's pieces keep to one replica, where they share a pass over the weights.
+absl::StatusOr<Directory::Route> Call::ChooseRoute(const Task& task) {
+  const ForwardCall& call = pieces_.call();
+  const std::lock_guard lock(mutex_);
+  auto route = directory_->Choose(call.layer, call.allow_partial, route_, task.failed_on);
+  if (route.ok() && task.stripe) route_ = *route;
+  return route;
+}
+
 void Call::Try(Task task) {
   CheckDeadline();
   const Access access(*this);
   if (!access) return;
-  const ForwardCall& call = pieces_.call();
-  const auto route = directory_->Choose(call.layer, call.allow_partial, task.failed_on);
+  const auto route = ChooseRoute(task);
   if (!route.ok()) return OnUnplaced(std::move(task), route.status());
   task.unplaced_since.reset();
 
@@ -169,7 +177,7 @@ void Call::Deliver(const Attempt& attempt) {
 
 void Call::OnUnplaced(Task task, const absl::Status& status) {
   if (!task.unplaced_since) task.unplaced_since = Clock::now();
-  if (absl::IsUnavailable(status) &&
+  if (directory_->IsPassing(status) &&
       Clock::now() < After(*task.unplaced_since, directory_->options().connect_timeout)) {
     return Retry(std::move(task), status);
   }

@@ -61,6 +61,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void StartPieces();
   void FreeStripe(const Task& task);
+  absl::StatusOr<Directory::Route> ChooseRoute(const Task& task);
   void Try(Task task);
   void OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                absl::StatusOr<Reply> reply);
@@ -84,6 +85,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::int64_t pieces_started_ = 0;
   std::int64_t pieces_done_ = 0;
   std::vector<int> free_stripes_;
+  Directory::Route route_;  // Of the last piece.
   std::set<std::shared_ptr<Attempt>> attempts_;
   absl::Status last_failure_;
   ForwardStats stats_;

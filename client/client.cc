@@ -17,7 +17,7 @@ class Client::Connection {
   absl::StatusOr<std::shared_ptr<Directory>> GetDirectory() {
     const std::lock_guard lock(mutex_);
     if (!directory_) {
-      EXPERTD_ASSIGN_OR_RETURN(auto roster, Roster::Create(options_));
+      EXPERTD_ASSIGN_OR_RETURN(auto roster, Roster::Open(options_));
       directory_ = std::make_shared<Directory>(options_, std::move(roster));
     }
     return directory_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 #include <thread>
+#include <tuple>
 
 #include "base/status.h"
 #include "client/public_status.h"
@@ -44,9 +45,15 @@ ServerInfo InfoOf(const Peer& peer, const Peer::State& state) {
   return info;
 }
 
+int ExpertsOf(const std::vector<Shard>& shards) {
+  int experts = 0;
+  for (const Shard& shard : shards) experts += shard.experts;
+  return experts;
+}
+
 }  // namespace
 
-Directory::Directory(ClientOptions options, std::unique_ptr<Roster> roster)
+Directory::Directory(ClientOptions options, std::shared_ptr<Roster> roster)
     : options_(std::move(options)),
       roster_(std::move(roster)),
       seed_(std::random_device()()),
@@ -106,7 +113,14 @@ absl::StatusOr<const std::vector<Shard>*> Directory::ShardsFor(int layer, bool a
   const bool all_here = view_.failure.ok() && !fingerprint_.empty();
   auto shards = ShardsOf(view_.descriptions, layer, allow_partial && all_here);
   if (shards.ok()) {
-    layers_served_.insert(layer);
+    const int experts = ExpertsOf(*shards);
+    int& most = most_experts_[layer];
+    if (experts < most) {
+      return absl::UnavailableError(absl::StrCat("the servers hold only ", experts, " of the ",
+                                                 most, " experts of layer ", layer,
+                                                 " that they held before"));
+    }
+    most = experts;
     return &(view_.shards[key] = *std::move(shards));
   }
   if (all_here && !view_.conflict.ok()) {
@@ -114,14 +128,14 @@ absl::StatusOr<const std::vector<Shard>*> Directory::ShardsFor(int layer, bool a
     return absl::FailedPreconditionError(
         absl::StrCat(shards.status().message(), "; ", view_.conflict.message()));
   }
-  if (all_here && !layers_served_.contains(layer)) return shards.status();
+  if (all_here && !most_experts_.contains(layer)) return shards.status();
   if (view_.peers.empty()) return absl::UnavailableError(view_.failure.message());
   return absl::UnavailableError(
       absl::StrCat(shards.status().message(), all_here ? "" : "; ", view_.failure.message()));
 }
 
 absl::StatusOr<Directory::Route> Directory::Choose(int layer, bool allow_partial,
-                                                   const Peer* avoid) {
+                                                   const Route& earlier, const Peer* avoid) {
   const std::lock_guard lock(mutex_);
   Look();
   EXPERTD_ASSIGN_OR_RETURN(const auto* shards, ShardsFor(layer, allow_partial));
@@ -135,7 +149,8 @@ absl::StatusOr<Directory::Route> Directory::Choose(int layer, bool allow_partial
       return view_.peers[shard.replicas[(turn + i) % count]];
     };
     const auto cost = [&](std::size_t i) {
-      return std::pair(peer_at(i).get() == avoid, peer_at(i)->load());
+      return std::tuple(peer_at(i).get() == avoid,
+                        std::ranges::count(earlier.peers, peer_at(i)) == 0, peer_at(i)->load());
     };
     std::size_t best = 0;
     for (std::size_t i = 1; i < count; ++i) best = cost(i) < cost(best) ? i : best;
@@ -168,8 +183,7 @@ absl::Status Directory::Summarize(ModelInfo& info) {
   for (const int layer : info.layers) {
     EXPERTD_ASSIGN_OR_RETURN(const auto shards,
                              ShardsOf(view_.descriptions, layer, /*allow_partial=*/true));
-    int held = 0;
-    for (const Shard& shard : shards) held += shard.experts;
+    const int held = ExpertsOf(shards);
     if (held >= info.experts_held) continue;
     info.first_expert = shards.front().first_expert;
     info.experts_held = held;

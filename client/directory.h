@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,14 +22,21 @@ class Directory {
     std::string fingerprint;
   };
 
-  Directory(ClientOptions options, std::unique_ptr<Roster> roster);
+  Directory(ClientOptions options, std::shared_ptr<Roster> roster);
+  ~Directory() { roster_->Close(); }
 
   const ClientOptions& options() const { return options_; }
   Window& window() { return window_; }
 
-  // It never waits: UNAVAILABLE means that a later attempt may succeed. `avoid` is chosen only if
-  // it has no replica.
-  absl::StatusOr<Route> Choose(int layer, bool allow_partial, const Peer* avoid);
+  // It never waits. Of a shard's replicas it takes the one in `earlier` if it can, and `avoid`
+  // last.
+  absl::StatusOr<Route> Choose(int layer, bool allow_partial, const Route& earlier,
+                               const Peer* avoid);
+
+  // Whether a later call to Choose may well succeed. A server that starts is not yet in the DNS.
+  bool IsPassing(const absl::Status& failure) const {
+    return absl::IsUnavailable(failure) || roster_->members().any_name;
+  }
 
   // Asks every server again, and waits for their answers.
   absl::Status Describe(ModelInfo& info);
@@ -56,14 +62,15 @@ class Directory {
   absl::Status Summarize(ModelInfo& info);
 
   const ClientOptions options_;
-  const std::unique_ptr<Roster> roster_;
+  const std::shared_ptr<Roster> roster_;
   const Clock::time_point created_ = Clock::now();
   const std::size_t seed_;
   Window window_;
 
   std::mutex mutex_;
   std::string fingerprint_;
-  std::set<int> layers_served_;  // At any time. Their servers are expected back.
+  // By layer, the most experts that were ever at hand. Their servers are expected back.
+  std::map<int, int> most_experts_;
   View view_;
 };
 

@@ -10,7 +10,7 @@ EventLoop& ClientLoop() {
   using Manner = EventLoop::Manner;
   static EventLoop& loop =
       *new EventLoop(*new grpc::CompletionQueue(), std::clamp(AvailableCores() / 2, 2, kStripes),
-                     HasCoresToPoll() ? Manner::kPolling : Manner::kBlocking);
+                     ShouldPoll(/*cores_compute=*/false) ? Manner::kPolling : Manner::kBlocking);
   return loop;
 }
 

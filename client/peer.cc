@@ -49,6 +49,12 @@ Peer::Peer(Address address, Options options)
       options_(std::move(options)),
       channel_(NewChannel(/*watched=*/true)) {}
 
+Peer::~Peer() {
+  for (const Link& link : links_) {
+    if (link.stream) link.stream->Abort(absl::CancelledError());
+  }
+}
+
 std::shared_ptr<Peer> Peer::Connect(const Address& address, Options options) {
   std::shared_ptr<Peer> peer(new Peer(address, std::move(options)));
   peer->StartWatch();

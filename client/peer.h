@@ -55,6 +55,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   // It keeps itself alive until Close.
   static std::shared_ptr<Peer> Connect(const Address& address, Options options);
+  ~Peer();
 
   // Stops following the server. Requests under way go on.
   void Close();

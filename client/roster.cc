@@ -1,7 +1,7 @@
 #include "client/roster.h"
 
 #include <algorithm>
-#include <condition_variable>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -17,7 +17,7 @@ constexpr auto kLookupIntervalAfterFailure = std::chrono::seconds(1);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Roster>> Roster::Create(const ClientOptions& options) {
+absl::StatusOr<std::shared_ptr<Roster>> Roster::Open(const ClientOptions& options) {
   std::vector<Address> targets;
   for (const absl::string_view text : absl::StrSplit(options.target, ',')) {
     EXPERTD_ASSIGN_OR_RETURN(targets.emplace_back(),
@@ -27,17 +27,20 @@ absl::StatusOr<std::unique_ptr<Roster>> Roster::Create(const ClientOptions& opti
                          .streams = options.streams,
                          .changes = std::make_shared<std::atomic<std::int64_t>>(0)};
   EXPERTD_ASSIGN_OR_RETURN(peers.credentials, ChannelCredentialsFrom(options.tls));
-  return std::unique_ptr<Roster>(new Roster(targets, std::move(peers)));
+  std::shared_ptr<Roster> roster(new Roster(targets, std::move(peers)));
+  std::thread(&Roster::KeepLookingUp, roster).detach();
+  return roster;
 }
 
 Roster::Roster(const std::vector<Address>& targets, Peer::Options options)
     : options_(std::move(options)) {
   for (const Address& target : targets) targets_.try_emplace(target);
-  thread_ = std::jthread([this](const std::stop_token& stop) { KeepLookingUp(stop); });
 }
 
-Roster::~Roster() {
-  thread_ = {};
+void Roster::Close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  closing_.notify_one();
   for (const auto& peer : members_.peers) peer->Close();
 }
 
@@ -46,33 +49,36 @@ Roster::Members Roster::members() const {
   return members_;
 }
 
-void Roster::KeepLookingUp(const std::stop_token& stop) {
-  while (!stop.stop_requested()) {
-    absl::Status lookup;
-    bool any_name = false;
-    for (auto& [target, addresses] : targets_) {
-      // After a failure the old addresses stay: the servers are likelier to be up than the DNS.
-      const absl::StatusOr<std::vector<Address>> found = target.Resolve();
-      if (found.ok()) addresses = *found;
-      // A host with both kinds is one server, which may well listen on IPv4 alone.
-      if (!std::ranges::all_of(addresses, &Address::IsIpv6)) {
-        std::erase_if(addresses, std::mem_fn(&Address::IsIpv6));
-      }
-      if (addresses.empty()) lookup.Update(found.status());
-      any_name = any_name || addresses != std::vector{target};
-    }
-    Update(lookup);
-    if (!any_name) return;
+void Roster::KeepLookingUp() {
+  while (true) {
+    const Members found = LookUp();
     std::unique_lock lock(mutex_);
-    std::condition_variable_any().wait_for(
-        lock, stop, lookup.ok() ? kLookupInterval : kLookupIntervalAfterFailure,
-        [] { return false; });
+    if (closed_) return;
+    Update(found);
+    const auto interval = found.lookup.ok() ? kLookupInterval : kLookupIntervalAfterFailure;
+    if (!found.any_name || closing_.wait_for(lock, interval, [&] { return closed_; })) return;
   }
 }
 
-void Roster::Update(const absl::Status& lookup) {
+Roster::Members Roster::LookUp() {
+  Members members = {.looked_up = true};
+  for (auto& [target, addresses] : targets_) {
+    // After a failure the old addresses stay: the servers are likelier to be up than the DNS.
+    const absl::StatusOr<std::vector<Address>> found = target.Resolve();
+    if (found.ok()) addresses = *found;
+    // A host with both kinds is one server, which may well listen on IPv4 alone.
+    if (!std::ranges::all_of(addresses, &Address::IsIpv6)) {
+      std::erase_if(addresses, std::mem_fn(&Address::IsIpv6));
+    }
+    if (addresses.empty()) members.lookup.Update(found.status());
+    members.any_name = members.any_name || addresses != std::vector{target};
+  }
+  return members;
+}
+
+void Roster::Update(Members members) {
   std::map<Address, std::shared_ptr<Peer>> old;
-  for (const auto& peer : members().peers) old[peer->address()] = peer;
+  for (const auto& peer : members_.peers) old[peer->address()] = peer;
   std::map<Address, std::shared_ptr<Peer>> wanted;
   for (const auto& [target, addresses] : targets_) {
     for (const Address& address : addresses) {
@@ -83,9 +89,8 @@ void Roster::Update(const absl::Status& lookup) {
     }
   }
   for (const auto& [address, peer] : old) peer->Close();
-  const std::lock_guard lock(mutex_);
-  members_ = {.lookup = lookup, .looked_up = true};
-  for (const auto& [address, peer] : wanted) members_.peers.push_back(peer);
+  for (const auto& [address, peer] : wanted) members.peers.push_back(peer);
+  members_ = std::move(members);
   ++*options_.changes;
 }
 

@@ -1,11 +1,11 @@
 // The servers behind a client's targets.
 #pragma once
 
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "client/peer.h"
@@ -21,13 +21,15 @@ class Roster {
     std::vector<std::shared_ptr<Peer>> peers;  // By address.
     absl::Status lookup;                       // Why a target has no address, if one has none.
     bool looked_up = false;
+    bool any_name = false;  // Whether addresses may come and go.
   };
 
-  // Fails if the targets are malformed or the TLS files unusable.
-  static absl::StatusOr<std::unique_ptr<Roster>> Create(const ClientOptions& options);
-  ~Roster();
-  Roster(const Roster&) = delete;
-  Roster& operator=(const Roster&) = delete;
+  // Fails if the targets are malformed or the TLS files unusable. It keeps itself alive until
+  // Close.
+  static absl::StatusOr<std::shared_ptr<Roster>> Open(const ClientOptions& options);
+
+  // It does not wait for a lookup, which can take tens of seconds.
+  void Close();
 
   Members members() const;
 
@@ -37,14 +39,16 @@ class Roster {
  private:
   Roster(const std::vector<Address>& targets, Peer::Options options);
 
-  void KeepLookingUp(const std::stop_token& stop);
-  void Update(const absl::Status& lookup);
+  void KeepLookingUp();
+  Members LookUp();
+  void Update(Members members);
 
   const Peer::Options options_;
   std::map<Address, std::vector<Address>> targets_;  // With the last addresses found.
   mutable std::mutex mutex_;
+  std::condition_variable closing_;
+  bool closed_ = false;
   Members members_;
-  std::jthread thread_;
 };
 
 }  // namespace expertd

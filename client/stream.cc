@@ -2,9 +2,22 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "net/grpc_status.h"
 
 namespace expertd {
+namespace {
+
+// A server that shuts down cancels its streams, and one that is short of memory for messages resets
+// some at random. Neither is the requests' fault.
+absl::Status StatusOfUnanswered(const absl::Status& end) {
+  const bool reset =
+      absl::IsResourceExhausted(end) && absl::StrContains(end.message(), "RST_STREAM");
+  if (!end.ok() && !absl::IsCancelled(end) && !reset) return end;
+  return absl::UnavailableError("the server closed the stream");
+}
+
+}  // namespace
 
 std::shared_ptr<Stream> Stream::Open(const std::shared_ptr<grpc::Channel>& channel, bool single) {
   std::shared_ptr<Stream> stream(new Stream(single));
@@ -33,24 +46,30 @@ void Stream::Send(std::uint64_t id, const grpc::ByteBuffer& request, std::functi
     });
   }
   awaited_.emplace(id, std::move(on_reply));
-  const bool first = ++replies_due_ == 1;
+  ++replies_due_;
   lock.unlock();
-  Write(request, std::move(on_sent));
+  Write(request, std::move(on_sent), id);
   // Starting a read sends a window update, which here costs nothing: the server is busy anyway.
-  if (first) Read();
+  ReadIfDue();
 }
 
-void Stream::Write(const grpc::ByteBuffer& message, std::function<void()> on_sent) {
+void Stream::Write(const grpc::ByteBuffer& message, std::function<void()> on_sent,
+                   std::uint64_t id) {
   writes_.Add(
       [this, message](void* tag) {
         single_ ? call_->WriteLast(message, {}, tag) : call_->Write(message, tag);
       },
-      [self = shared_from_this(), on_sent = std::move(on_sent)](bool) { on_sent(); });
+      [self = shared_from_this(), on_sent = std::move(on_sent)](bool) { on_sent(); }, id);
 }
 
 void Stream::Cancel(std::uint64_t id) {
   if (!Take(id)) return;
   if (single_) return context_.TryCancel();
+  if (writes_.Withdraw(id)) {  // So that a stalled connection holds no backlog.
+    const std::lock_guard lock(mutex_);
+    --replies_due_;
+    return;
+  }
   v1::ForwardRequest cancel;
   cancel.set_id(id);
   cancel.set_cancel(true);
@@ -73,14 +92,19 @@ Stream::OnReply Stream::Take(std::uint64_t id) {
   return std::move(awaited_.extract(found).mapped());
 }
 
+void Stream::ReadIfDue() {
+  std::unique_lock lock(mutex_);
+  // After a single reply comes the call's status.
+  if ((replies_due_ == 0 && !single_) || std::exchange(reading_, true)) return;
+  lock.unlock();
+  Read();
+}
+
 void Stream::Read() {
   call_->Read(&message_, ClientLoop().Tag([this, self = shared_from_this()](bool ok) {
     if (ok) return OnRead();
     call_->Finish(&final_status_, ClientLoop().Tag([this, self](bool) {
-      // A server that shuts down cancels what is left.
-      const bool gone = final_status_.ok() || final_status_.error_code() == grpc::CANCELLED;
-      Abort(gone ? absl::UnavailableError("the server closed the stream")
-                 : FromGrpc(final_status_));
+      Abort(StatusOfUnanswered(FromGrpc(final_status_)));
     }));
   }));
 }
@@ -91,8 +115,12 @@ void Stream::OnRead() {
   message_.Clear();
   if (!payloads.ok()) Abort(absl::DataLossError(payloads.status().message()));
   const OnReply on_reply = Take(header.id());
-  // First, so that another thread can take the next reply while this one is copied.
-  if (--replies_due_ > 0 || single_) Read();
+  {
+    const std::lock_guard lock(mutex_);
+    --replies_due_;
+    reading_ = false;
+  }
+  ReadIfDue();  // First, so that another thread can take the next reply while this one is copied.
   if (!on_reply) return;
   if (header.code() == 0) return on_reply(Reply{std::move(header), *std::move(payloads)});
   on_reply(absl::Status(static_cast<absl::StatusCode>(header.code()), header.error()));

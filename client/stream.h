@@ -4,7 +4,6 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -19,7 +18,7 @@
 namespace expertd {
 
 // Thread-safe. Handlers run on the loop, or inside Abort, with no lock held. It keeps itself alive
-// while replies are due.
+// while it reads.
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
   using OnReply = std::function<void(absl::StatusOr<Reply>)>;
@@ -41,7 +40,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
  private:
   explicit Stream(bool single) : single_(single) {}
 
-  void Write(const grpc::ByteBuffer& message, std::function<void()> on_sent);
+  void Write(const grpc::ByteBuffer& message, std::function<void()> on_sent, std::uint64_t id = 0);
+  void ReadIfDue();
   void Read();
   void OnRead();
   OnReply Take(std::uint64_t id);
@@ -52,10 +52,11 @@ class Stream : public std::enable_shared_from_this<Stream> {
   OperationQueue writes_{ClientLoop()};
   grpc::ByteBuffer message_;
   grpc::Status final_status_;
-  std::atomic<int> replies_due_ = 0;  // Those to cancelled requests too. It reads while any is.
 
   mutable std::mutex mutex_;
   absl::Status failure_;
+  int replies_due_ = 0;  // Those to requests that were cancelled after they left, too.
+  bool reading_ = false;
   std::map<std::uint64_t, OnReply> awaited_;
 };
 

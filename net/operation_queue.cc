@@ -1,15 +1,28 @@
 #include "net/operation_queue.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace expertd {
 
-void OperationQueue::Add(std::function<void(void* tag)> start, EventLoop::Handler done) {
-  Operation operation = {std::move(start), std::move(done)};
+void OperationQueue::Add(std::function<void(void* tag)> start, EventLoop::Handler done,
+                         std::uint64_t key) {
+  Operation operation = {std::move(start), std::move(done), key};
   std::unique_lock lock(mutex_);
   if (std::exchange(busy_, true)) return waiting_.push_back(std::move(operation));
   lock.unlock();
   Start(std::move(operation));
+}
+
+bool OperationQueue::Withdraw(std::uint64_t key) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find(waiting_, key, &Operation::key);
+  if (found == waiting_.end()) return false;
+  const Operation operation = std::move(*found);
+  waiting_.erase(found);
+  lock.unlock();
+  operation.done(false);
+  return true;
 }
 
 void OperationQueue::Start(Operation operation) {

@@ -55,8 +55,9 @@ ABSL_FLAG(int, max_batch_tokens, 4096,
           "The most tokens in a batch. Larger requests run in pieces.");
 ABSL_FLAG(int, queue_mib, 1024,
           "Memory for calls in progress. When it is full, calls get UNAVAILABLE.");
-ABSL_FLAG(absl::Duration, batch_timeout, absl::FromChrono(expertd::Server::Options().batch_timeout),
-          "After a batch this long the device counts as lost, and the server exits.");
+ABSL_FLAG(absl::Duration, batch_timeout, absl::ZeroDuration(),
+          "After a batch this long the device counts as lost. 0 takes 10s for a GPU and 10m for "
+          "the CPU.");
 ABSL_FLAG(absl::Duration, slow_call, absl::FromChrono(expertd::Metrics::Options().slow_call),
           "Log calls that take longer, one every 5 s at most.");
 ABSL_FLAG(bool, expert_metrics, false, "Also count the routes to each expert of each layer.");
@@ -154,8 +155,10 @@ absl::Status ReadPorts(Server::Options& options) {
 absl::StatusOr<Server::Options> ReadOptions() {
   Server::Options options;
   EXPERTD_RETURN_IF_ERROR(ReadPorts(options));
-  EXPERTD_ASSIGN_OR_RETURN(options.batch_timeout,
-                           DurationFlag(FLAGS_batch_timeout, absl::Milliseconds(10)));
+  if (absl::GetFlag(FLAGS_batch_timeout) != absl::ZeroDuration()) {
+    EXPERTD_ASSIGN_OR_RETURN(options.batch_timeout,
+                             DurationFlag(FLAGS_batch_timeout, absl::Milliseconds(10)));
+  }
   EXPERTD_ASSIGN_OR_RETURN(options.metrics.slow_call,
                            DurationFlag(FLAGS_slow_call, absl::ZeroDuration()));
   options.metrics.per_expert = absl::GetFlag(FLAGS_expert_metrics);

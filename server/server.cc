@@ -13,6 +13,10 @@
 namespace expertd {
 namespace {
 
+// Far above any real batch. A GPU's is well within a client's deadline, so that calls fail over.
+constexpr Clock::duration kGpuBatchTimeout = std::chrono::seconds(10);
+constexpr Clock::duration kCpuBatchTimeout = std::chrono::minutes(10);
+
 absl::StatusOr<v1::DescribeResponse> Describe(const Model& model, const Backend& backend,
                                               const Residency& residency) {
   const LayerSpec& spec = residency.spec;
@@ -57,8 +61,7 @@ Server::~Server() {
   Close();
 }
 
-// The CPU backend needs every core for itself.
-bool Server::Polls() const { return backend_->asynchronous() && HasCoresToPoll(); }
+bool Server::Polls() const { return ShouldPoll(/*cores_compute=*/!backend_->asynchronous()); }
 
 Engine::Options Server::EngineOptions() {
   // With only some layers here, a convoy would leave the other servers idle.
@@ -67,7 +70,8 @@ Engine::Options Server::EngineOptions() {
                        .layers = options_.layers,
                        .policy = whole ? Policy::kConvoy : Policy::kOldestFirst},
           .polls = Polls(),
-          .batch_timeout = options_.batch_timeout,
+          .batch_timeout = options_.batch_timeout.value_or(
+              backend_->asynchronous() ? kGpuBatchTimeout : kCpuBatchTimeout),
           .on_batch = [this](const BatchReport& report) { metrics_.RecordBatch(report); },
           .on_device_lost =
               [this] {
@@ -86,10 +90,6 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(Model model,
 }
 
 absl::Status Server::Open() {
-  EXPERTD_ASSIGN_OR_RETURN(auto description, Describe(model_, *backend_, residency_));
-  EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
-  pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
-  path_ = std::make_unique<RequestPath>(std::move(description), engine_, *pool_, metrics_);
   const auto open_port = [&](Address& address, RpcServer::Options options) -> absl::Status {
     options.address = address.Text();
     EXPERTD_ASSIGN_OR_RETURN(auto port, RpcServer::Start(options));
@@ -97,11 +97,16 @@ absl::Status Server::Open() {
     ports_.push_back(std::move(port));
     return absl::OkStatus();
   };
+  // First, since the fingerprint reads from every expert, which on cold storage takes minutes.
+  if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(open_port(*options_.health_listen, {}));
+  EXPERTD_ASSIGN_OR_RETURN(auto description, Describe(model_, *backend_, residency_));
+  EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
+  pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
+  path_ = std::make_unique<RequestPath>(std::move(description), engine_, *pool_, metrics_);
   EXPERTD_RETURN_IF_ERROR(open_port(options_.listen, {.path = path_.get(),
                                                       .tls = options_.tls,
                                                       .threads = options_.rpc_threads,
                                                       .polls = Polls()}));
-  if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(open_port(*options_.health_listen, {}));
   AddGauges();
   if (!options_.metrics_listen) return absl::OkStatus();
   EXPERTD_ASSIGN_OR_RETURN(exposer_, Exposer::Start(options_.metrics_listen->Text(), metrics_));
@@ -171,8 +176,7 @@ absl::Status Server::Drain() {
 }
 
 void Server::Close() {
-  for (auto& port : ports_) port.reset();
-  ports_.clear();
+  while (!ports_.empty()) ports_.pop_back();
 }
 
 }  // namespace expertd

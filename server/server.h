@@ -37,7 +37,7 @@ class Server {
     int max_batch_tokens = 0;
     std::int64_t queue_bytes = 0;
     int rpc_threads = 1;
-    Clock::duration batch_timeout = Engine::Options().batch_timeout;
+    std::optional<Clock::duration> batch_timeout;  // By default, one that suits the device.
     Metrics::Options metrics;
     // Called once, on one of the engine's threads. By then health says NOT_SERVING.
     std::function<void()> on_device_lost = [] {};
@@ -88,7 +88,7 @@ class Server {
   std::atomic<std::int64_t> resident_bytes_ = 0;
   std::optional<Exposer> exposer_;
   std::mutex health_mutex_;
-  std::vector<std::unique_ptr<RpcServer>> ports_;  // The main one first.
+  std::vector<std::unique_ptr<RpcServer>> ports_;  // The main one last.
 };
 
 }  // namespace expertd

@@ -44,3 +44,6 @@ add_tests(expertd_service_tests
   proto/codec_test.cc)
 target_link_libraries(expertd_service_tests
   PRIVATE expertd_client expertd_devices expertd_reference expertd_server)
+# Again with threads that poll, as they do beside a GPU.
+add_test(NAME ServiceWhilePolling COMMAND expertd_service_tests --gtest_filter=-*/cuda)
+set_tests_properties(ServiceWhilePolling PROPERTIES ENVIRONMENT EXPERTD_POLL=1 TIMEOUT 300)

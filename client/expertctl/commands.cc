@@ -137,8 +137,8 @@ absl::Status ForwardCommand(const ClientOptions& connection, const ForwardFiles&
 
 absl::Status LoadCommand(const ClientOptions& connection, const LoadPlan& plan,
                          const std::string& csv, std::ostream& out, std::ostream& progress) {
-  EXPERTD_ASSIGN_OR_RETURN(const LoadTallies tallies, RunLoad(connection, plan, progress));
-  const LoadTable table = Tabulate(tallies, Seconds(plan.duration));
+  EXPERTD_ASSIGN_OR_RETURN(const LoadResult result, RunLoad(connection, plan, progress));
+  const LoadTable table = Tabulate(result);
   PrintAligned(table, out);
   if (!csv.empty()) {
     std::ofstream file(csv);
@@ -146,7 +146,7 @@ absl::Status LoadCommand(const ClientOptions& connection, const LoadPlan& plan,
     if (!file.flush()) return Invalid("cannot write ", csv, ": ", std::strerror(errno));
   }
   std::vector<std::string> failed;
-  for (const auto& [tokens, tally] : tallies) {
+  for (const auto& [tokens, tally] : result.tallies) {
     for (const auto& [code, failures] : tally.failures) {
       failed.push_back(absl::StrCat(failures.count, " calls of ", tokens, " tokens failed with ",
                                     failures.last.ToString()));

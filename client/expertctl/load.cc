@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <deque>
 #include <random>
 #include <thread>
@@ -26,7 +27,7 @@ struct Run {
   const LoadInputs& inputs;
   std::vector<int> layers;
   Clock::time_point start = {};  // Of the measurement, after the warm-up.
-  Clock::time_point end = {};
+  std::atomic<Clock::time_point> end = {};
   std::atomic<std::int64_t> tokens_done = 0;
   std::atomic<std::int64_t> failures = 0;
 };
@@ -68,7 +69,7 @@ class Caller {
   }
 
   void RunClosedLoop() {
-    while (Clock::now() < run_.end) {
+    while (Clock::now() < run_.end.load()) {
       const LoadInputs::Pick pick = NextPick();
       const ForwardCall call = run_.inputs.CallOf(pick, output_);
       ForwardStats stats;
@@ -96,7 +97,7 @@ class Caller {
     };
     for (Clock::time_point due = Clock::now(); true;) {
       due = After(due, std::chrono::duration<double>(gap(random_)));
-      if (std::max(due, Clock::now()) >= run_.end) break;
+      if (std::max(due, Clock::now()) >= run_.end.load()) break;
       while (!out.empty() && (out.front().call.Done() || out.size() >= kMostCallsOut)) {
         collect_oldest();
       }
@@ -121,7 +122,7 @@ class Caller {
     }
     run_.tokens_done += tokens_;
     if (end < run_.start) return;
-    if (end < run_.end) tally_.tokens += tokens_;
+    if (end < run_.end.load()) tally_.tokens += tokens_;
     tally_.samples.push_back({.latency = static_cast<float>(Seconds(end - due)),
                               .queue = static_cast<float>(stats.queue_seconds),
                               .compute = static_cast<float>(stats.compute_seconds),
@@ -137,20 +138,31 @@ class Caller {
   LoadTally tally_;
 };
 
-void ShowProgress(const Run& run, Clock::time_point began, std::ostream& progress) {
+volatile std::sig_atomic_t interrupted = 0;
+
+// Returns at the end of the run, which the first Ctrl-C brings forward.
+void ShowProgress(Run& run, Clock::time_point began, std::ostream& progress) {
+  struct sigaction action = {};
+  action.sa_handler = [](int) { interrupted = 1; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
   std::int64_t tokens_before = 0;
-  for (auto time = std::chrono::seconds(1); began + time < run.end; ++time) {
-    std::this_thread::sleep_until(began + time);
+  for (int tenths = 1; true; ++tenths) {
+    const Clock::time_point time = began + tenths * std::chrono::milliseconds(100);
+    if (interrupted != 0) run.end = Clock::now();
+    if (time >= run.end.load()) return;
+    std::this_thread::sleep_until(time);
+    if (tenths % 10 != 0) continue;
     const std::int64_t tokens = run.tokens_done;
-    progress << absl::StrFormat("%4d s: %d tokens/s, %d calls failed\n", time.count(),
+    progress << absl::StrFormat("%4d s: %d tokens/s, %d calls failed\n", tenths / 10,
                                 tokens - std::exchange(tokens_before, tokens), run.failures.load());
   }
 }
 
 }  // namespace
 
-absl::StatusOr<LoadTallies> RunLoad(const ClientOptions& connection, const LoadPlan& plan,
-                                    std::ostream& progress) {
+absl::StatusOr<LoadResult> RunLoad(const ClientOptions& connection, const LoadPlan& plan,
+                                   std::ostream& progress) {
   const Client client(connection);
   ModelInfo model;
   EXPERTD_RETURN_IF_ERROR(FromServer(client.Describe(model)));
@@ -174,9 +186,9 @@ absl::StatusOr<LoadTallies> RunLoad(const ClientOptions& connection, const LoadP
     for (Caller& caller : callers) threads.emplace_back(&Caller::Work, &caller);
     ShowProgress(run, began, progress);
   }
-  LoadTallies tallies;
-  for (const Caller& caller : callers) tallies[caller.tokens()].Add(caller.tally());
-  return tallies;
+  LoadResult result = {.seconds = Seconds(run.end.load() - run.start)};
+  for (const Caller& caller : callers) result.tallies[caller.tokens()].Add(caller.tally());
+  return result;
 }
 
 }  // namespace expertd

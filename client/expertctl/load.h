@@ -27,8 +27,8 @@ struct LoadPlan {
   Clock::duration duration = {};
 };
 
-// Gives a tally for each size. It writes a line a second to `progress`.
-absl::StatusOr<LoadTallies> RunLoad(const ClientOptions& connection, const LoadPlan& plan,
-                                    std::ostream& progress);
+// Writes a line a second to `progress`.
+absl::StatusOr<LoadResult> RunLoad(const ClientOptions& connection, const LoadPlan& plan,
+                                   std::ostream& progress);
 
 }  // namespace expertd

@@ -37,17 +37,17 @@ void LoadTally::Add(const LoadTally& other) {
   samples.insert(samples.end(), other.samples.begin(), other.samples.end());
 }
 
-LoadTable Tabulate(const LoadTallies& tallies, double seconds) {
+LoadTable Tabulate(const LoadResult& result) {
   constexpr double kMicro = 1e-6;
   LoadTable table = {{"tokens", "callers", "calls", "tokens_per_s", "p50_us", "p99_us",
                       "transport_us", "queue_us", "compute_us", "batch", "retries", "failed"}};
-  for (const auto& [tokens, tally] : tallies) {
+  for (const auto& [tokens, tally] : result.tallies) {
     std::int64_t failed = 0;
     for (const auto& [code, failures] : tally.failures) failed += failures.count;
     const auto transport = [](const Sample& s) { return s.latency - s.queue - s.compute; };
     table.push_back(
         {absl::StrCat(tokens), absl::StrCat(tally.callers), absl::StrCat(tally.samples.size()),
-         absl::StrFormat("%.0f", static_cast<double>(tally.tokens) / seconds),
+         absl::StrFormat("%.0f", static_cast<double>(tally.tokens) / std::abs(result.seconds)),
          Quantile(tally, 0.5, kMicro, &Sample::latency),
          Quantile(tally, 0.99, kMicro, &Sample::latency), Quantile(tally, 0.5, kMicro, transport),
          Quantile(tally, 0.5, kMicro, &Sample::queue),

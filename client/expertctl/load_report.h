@@ -35,13 +35,15 @@ struct LoadTally {
   std::vector<Sample> samples;
 };
 
-// By the tokens in a call.
-using LoadTallies = std::map<int, LoadTally>;
+struct LoadResult {
+  std::map<int, LoadTally> tallies;  // By the tokens in a call.
+  double seconds = 0;  // The time measured. Negative if it was cut short in the warm-up.
+};
 
 // A header, and a row for each size.
 using LoadTable = std::vector<std::vector<std::string>>;
 
-LoadTable Tabulate(const LoadTallies& tallies, double seconds);
+LoadTable Tabulate(const LoadResult& result);
 
 void PrintAligned(const LoadTable& table, std::ostream& out);
 void PrintCsv(const LoadTable& table, std::ostream& out);

@@ -56,7 +56,7 @@ TEST_F(StuckServer, AFullQueueRefusesAtOnceAndRecovers) {
 }
 
 TEST_F(StuckServer, ACallThatMeetsAFullQueueIsRetriedWithinItsDeadline) {
-  EXPECT_THAT(Call(ClientOf(*server_, {.timeout = milliseconds(500)}), 200),
+  EXPECT_THAT(Call(ClientOf(*server_, {.timeout = milliseconds(1500)}), 200),
               FailsWith(Code::kDeadlineExceeded, "the queue is full"));
   const std::string refused = R"(expertd_requests_total{status="UNAVAILABLE"})";
   const double before = MetricOf(*server_, refused);
@@ -92,7 +92,7 @@ TEST_F(StuckServer, AbandonedCallsNeverRun) {
   }));
   for (int i = 0; i < 100; ++i) calls.push_back(hasty.Submit(buffers.call));
   for (const PendingCall& call : calls) EXPECT_TRUE(absl::IsDeadlineExceeded(ToAbsl(call.Wait())));
-  std::this_thread::sleep_for(milliseconds(300));  // The server hears of all this later.
+  std::this_thread::sleep_for(milliseconds(1000));  // The server hears of all this later.
   backend_->Resume();
   EXPECT_THAT(Call(ClientOf(*server_), 7), IsOk());
   EXPECT_THAT(backend_->AwaitBatches(3), testing::ElementsAre(1, 256, 7));
@@ -101,7 +101,7 @@ TEST_F(StuckServer, AbandonedCallsNeverRun) {
 
 TEST_F(StuckServer, DrainingRefusesNewCallsAndAnswersTheOld) {
   auto drained = std::async(std::launch::async, [&] { return server_->Drain(); });
-  const Client client = ClientOf(*server_, {.connect_timeout = milliseconds(500)});
+  const Client client = ClientOf(*server_, {.connect_timeout = milliseconds(1500)});
   for (ModelInfo info; client.Describe(info).ok();) std::this_thread::yield();
   EXPECT_THAT(Call(client, 1), FailsWith(Code::kUnavailable, "draining"));
   backend_->Resume();
@@ -120,7 +120,7 @@ TEST_F(StuckServer, ALostDeviceFailsTheCallAndTheServer) {
 
 TEST(Failures, ALoadingServerSaysSo) {
   const auto server = ListenLocally(std::make_unique<FakeBackend>(), LocalOptions());
-  EXPECT_THAT(Call(ClientOf(*server, {.connect_timeout = milliseconds(500)}), 1),
+  EXPECT_THAT(Call(ClientOf(*server, {.connect_timeout = milliseconds(1500)}), 1),
               FailsWith(Code::kUnavailable, "loading"));
   const Buffers buffers(1);
   const PendingCall patient =

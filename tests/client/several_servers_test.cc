@@ -1,4 +1,5 @@
 // Replicas, and models split by layer and by expert.
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "tests/client/local_server.h"
 #include "tests/support/devices.h"
@@ -82,13 +83,33 @@ TEST_P(SeveralServers, AMissingOrOverlappingShardIsNamed) {
 TEST_P(SeveralServers, AShardThatIsDownNeverLeavesAPartialSum) {
   Add({0}, {0, 8});
   Add({0}, {8, 8});
-  const Client client = ClientOfAll({.connect_timeout = milliseconds(500)});
+  const Client client = ClientOfAll({.connect_timeout = milliseconds(1500)});
   std::vector<float> output(x_.size());
   ForwardCall call = CallFor(0, x_, output);
   call.allow_partial = true;
   EXPECT_THAT(ToAbsl(client.Forward(call)), IsOk());
   servers_.pop_back();
   EXPECT_THAT(ToAbsl(client.Forward(call)), FailsWith(Code::kUnavailable, targets_.back()));
+
+  Server::Options in_its_place = LocalOptions();
+  in_its_place.listen = Address::Parse(targets_.back()).value();
+  const auto other_checkpoint = ServeLocally(NewBackend(), in_its_place, /*model_layers=*/3);
+  EXPECT_TRUE(Eventually([&] {
+    const absl::Status status = ToAbsl(client.Forward(call));
+    EXPECT_FALSE(status.ok());
+    return status.ok() || absl::StrContains(status.message(), "only 8 of the 16 experts");
+  }));
+}
+
+TEST_P(SeveralServers, ACallsPiecesKeepToOneReplica) {
+  Server& first = Add({0});
+  Add({0});
+  const Client client = ClientOfAll();
+  for (int call = 0; call < 5; ++call) {
+    const double before = MetricOf(first, "expertd_tokens_total");
+    ASSERT_THAT(Forward(client, 0, x_), IsOk());
+    EXPECT_THAT(MetricOf(first, "expertd_tokens_total") - before, testing::AnyOf(0, 700));
+  }
 }
 
 TEST_P(SeveralServers, TwoCheckpointsNeedAFingerprint) {

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -39,6 +40,11 @@ def eventually(condition, seconds=30):
     return result
 
 
+def resident_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
+
+
 class Load:
     """`expertctl load`, in the background of a `with` block."""
 
@@ -60,6 +66,9 @@ class Load:
 
     def running(self):
         return self.process.poll() is None
+
+    def interrupt(self):
+        self.process.send_signal(signal.SIGINT)
 
     def finish(self, may_fail_with=()):
         """The rows of its table."""
@@ -116,10 +125,6 @@ class Server:
 
     def metric(self, *key):
         return self.metrics()[key]
-
-    def resident_bytes(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
 
     def describe(self):
         result = run("expertctl", "describe", f"--target={self.target}")

@@ -58,7 +58,7 @@ def test_a_model_that_does_not_fit_is_refused_before_loading(device):
         (["--demo", "--shard=4/4"], "I from 0 to N-1"),
         (["--demo", "--shard=0/5"], "at most the model's 4"),
         (["--demo", "--shard=0/2", "--layers=0"], "either --shard or --layers"),
-        (["--demo", "--batch_timeout=0s"], "must be 10ms to"),
+        (["--demo", "--batch_timeout=1ms"], "must be 10ms to"),
         (["--demo", "--listen=0.0.0.0:0"], "--allow_unauthenticated"),
         (["--demo", "--listen=50051"], "expected an address"),
         (["--demo", "--max_batch_tokens=0"], "1 to 65536"),

@@ -1,14 +1,16 @@
 """Several server processes, and what becomes of calls when they die, stop or come and go."""
 
 import contextlib
+import itertools
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from checkpoints import random_tokens
-from programs import Load, Server, eventually, refusal, run
+from programs import Load, Server, eventually, refusal, resident_bytes, run
 from safetensors.torch import load_file
 from tools import free_ports, lacking
 
@@ -53,7 +55,7 @@ def test_shards_give_the_bits_of_a_whole_server_and_a_missing_one_is_named(start
 def test_a_kill_and_a_rolling_restart_lose_no_call_and_change_no_bit(start):
     listen = [f"--listen=127.0.0.1:{port}" for port in free_ports(2)]
     replicas = [start(flag) for flag in listen]
-    with Load(targets(*replicas), *CHECKED, "--duration=10s") as load:
+    with Load(targets(*replicas), *CHECKED, "--duration=10m") as load:
         for index, gracefully in [(0, False), (1, True), (0, True)]:
             await_traffic(replicas[index])
             if gracefully:
@@ -63,35 +65,59 @@ def test_a_kill_and_a_rolling_restart_lose_no_call_and_change_no_bit(start):
                 replicas[index].kill()
             replicas[index] = start(listen[index])
             await_traffic(replicas[index])
-        assert load.running()
+        load.interrupt()
         assert sum(row["retries"] for row in load.finish()) > 0
 
 
 def test_calls_leave_a_silent_replica_within_their_deadline(start):
     silent, other = start(), start()
-    with Load(targets(silent, other), *CHECKED, "--duration=5s", "--timeout=5s") as load:
+    with Load(targets(silent, other), *CHECKED, "--duration=10m", "--timeout=5s") as load:
         await_traffic(silent)
         silent.process.send_signal(signal.SIGSTOP)
         try:
+            time.sleep(1.1)  # By then every caller has turned to it.
+            load.interrupt()
             assert sum(row["retries"] for row in load.finish()) > 0
         finally:
             silent.process.send_signal(signal.SIGCONT)
     eventually(lambda: silent.metric("expertd_queue_bytes") == 0)
 
 
-def test_a_new_address_behind_a_name_gets_traffic_within_ten_seconds(start, tmp_path):
+@pytest.fixture
+def name(tmp_path):
+    """Sets the addresses of experts.test, and gives the environment in which it has them."""
     resolver = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None) or lacking("nss_wrapper")
+    hosts, versions = tmp_path / "hosts", itertools.count(1)
+
+    def point_at(*addresses):
+        hosts.write_text("".join(f"{address} experts.test\n" for address in addresses))
+        os.utime(hosts, (0, next(versions)))  # The wrapper tells a change by whole seconds.
+        return os.environ | {"LD_PRELOAD": str(resolver), "NSS_WRAPPER_HOSTS": str(hosts)}
+
+    return point_at
+
+
+def test_a_new_address_behind_a_name_gets_traffic_within_ten_seconds(start, name):
     (port,) = free_ports(1)
     old, new = start(f"--listen=127.0.0.1:{port}"), start(f"--listen=127.0.0.2:{port}")
-    hosts = tmp_path / "hosts"
-    hosts.write_text("127.0.0.1 experts.test\n")
-    os.utime(hosts, (1, 1))  # The wrapper tells a change by whole seconds.
-    env = os.environ | {
-        "LD_PRELOAD": str(resolver),
-        "NSS_WRAPPER_HOSTS": str(hosts),
-    }
-    with Load(f"--target=experts.test:{port}", "--pause=1ms", "--duration=1m", env=env):
+    flags = [f"--target=experts.test:{port}", "--pause=1ms", "--duration=1m"]
+    with Load(*flags, env=name("127.0.0.1")):
         await_traffic(old)
         assert new.metric("expertd_tokens_total") == 0
-        hosts.write_text("127.0.0.1 experts.test\n127.0.0.2 experts.test\n")
+        name("127.0.0.1", "127.0.0.2")
         await_traffic(new, seconds=10)
+
+
+def test_a_stalled_connection_keeps_no_backlog_of_dead_calls(start):
+    server = start()
+    flags = ["--tokens=500", "--rate=500", "--timeout=200ms", "--duration=10m"]
+    with Load(targets(server), *flags) as load:
+        await_traffic(server)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(0.5)
+            before = resident_bytes(load.process)
+            time.sleep(1.2)  # 150 MB of requests.
+            assert resident_bytes(load.process) < before + (75 << 20)
+        finally:
+            server.process.send_signal(signal.SIGCONT)

@@ -51,7 +51,10 @@ def test_sigterm_finishes_queued_calls_and_exits_with_a_stream_and_a_watch_open(
         calls = [stub.Forward.future(pb.ForwardRequest(**LARGE)) for _ in range(2)]
         eventually(
             lambda: (
-                server.metric("expertd_queue_bytes") >= 128 << 20
+                (
+                    server.metric("expertd_queue_bytes") >= 128 << 20
+                    and server.metric("expertd_queue_requests") == 1
+                )
                 or all(call.done() for call in calls)
             )
         )

@@ -10,7 +10,7 @@ import time
 
 from checkpoints import random_tokens
 from generated import connect, wire
-from programs import Load, Server, eventually
+from programs import Load, Server, eventually, resident_bytes
 
 SECONDS = int(os.environ.get("EXPERTD_SOAK_SECONDS", "5"))
 MIX = ["--callers=20", "--tokens=1,8,8,64,1000", "--walk", "--check"]
@@ -71,7 +71,7 @@ def test_overload_gives_no_wrong_row_no_lost_call_and_flat_memory(pb, device):
         ):
             while flood.running():
                 misbehave(pb, stub, x, expected, choose)
-                memory.append((server.resident_bytes() >> 20, device_mib(device)))
+                memory.append((resident_bytes(server.process) >> 20, device_mib(device)))
                 time.sleep(0.2)
             rows = flood.finish(may_fail_with=["UNAVAILABLE", "DEADLINE_EXCEEDED"])
             patient_rows = patient.finish()
@@ -85,5 +85,7 @@ def test_overload_gives_no_wrong_row_no_lost_call_and_flat_memory(pb, device):
     print(f"\n{rate:.0f} calls/s", *rows, *patient_rows, counts, sep="\n")
     print(f"MiB on the host, by fifths: {fifths}; on the device: {set(on_device)}")
     assert sum(row["calls"] for row in rows) > 0
+    # A short run may have measured the capacity too low, on a busy machine.
+    assert SECONDS < 60 or sum(row["failed"] for row in rows) > 0
     assert len(set(on_device)) == 1
     assert max(fifths[3:]) < 1.1 * max(fifths[:3]) + 64

@@ -17,3 +17,4 @@ endfunction()
 
 add_proto_library(expertd_proto expertd/v1/expertd codec.cc)
 add_proto_library(expertd_health_proto grpc/health/v1/health)
+add_proto_library(expertd_inference_proto inference/inference)

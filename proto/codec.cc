@@ -1,10 +1,12 @@
 #include "proto/codec.h"
 
 #include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <string>
 
 #include "base/status.h"
@@ -26,7 +28,14 @@ constexpr int kMaxHeaderBytes = 16 << 10;
 
 enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
 
-// The tag and length that introduce a length-delimited field.
+// How a value of `field` is written when it is not packed.
+std::uint32_t WireTypeOfOne(const pb::FieldDescriptor& field) {
+  using Format = pb::internal::WireFormatLite;
+  return Format::WireTypeForFieldType(static_cast<Format::FieldType>(field.type()));
+}
+
+}  // namespace
+
 std::string FieldPrefix(int field, std::size_t length) {
   std::array<std::uint8_t, 16> bytes = {};
   std::uint8_t* end =
@@ -34,8 +43,6 @@ std::string FieldPrefix(int field, std::size_t length) {
   end = pb::io::CodedOutputStream::WriteVarint64ToArray(length, end);
   return {bytes.data(), end};
 }
-
-}  // namespace
 
 std::optional<DType> FromWire(v1::DType dtype) {
   if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) return std::nullopt;
@@ -60,15 +67,16 @@ grpc::ByteBuffer Encode(const pb::Message& header, std::span<const OutgoingTenso
 // Walks a message's fields, copying them into a header but for tensors' data, whose place it notes.
 class Payloads::Splitter {
  public:
-  Splitter(Payloads& payloads, pb::io::CodedInputStream& input)
-      : payloads_(payloads), input_(input) {}
+  Splitter(Payloads& payloads, pb::io::CodedInputStream& input, IsData is_data)
+      : payloads_(payloads), input_(input), is_data_(is_data) {}
 
-  // Reads the fields of `type` up to position `end`. Inside a tensor, `owner` is its field number.
-  // NOLINTNEXTLINE(misc-no-recursion): a tensor holds no tensor, so this goes one level down.
-  bool Split(const pb::Descriptor& type, int end, int owner, std::string& header) {
+  // Reads the fields of `type` up to position `end`. `outer` has no field in the outermost message.
+  // NOLINTNEXTLINE(misc-no-recursion): it goes only as deep as the message's definition.
+  bool Split(const pb::Descriptor& type, int end, Place outer, std::string& header) {
     while (input_.CurrentPosition() < end) {
       const int start = input_.CurrentPosition();
       const std::uint32_t tag = input_.ReadTag();
+      const int after_tag = input_.CurrentPosition();
       const int number = static_cast<int>(tag >> 3);
       const bool delimited = (tag & 7) == kDelimited;
       const std::optional<int> size = ReadUpToBody(tag & 7, end);
@@ -77,14 +85,26 @@ class Payloads::Splitter {
       if (!Spend(body.begin - start)) return false;
 
       const pb::FieldDescriptor* field = type.FindFieldByNumber(number);
-      if (delimited && field != nullptr && field->message_type() == v1::Tensor::descriptor()) {
-        std::string tensor;
-        if (!Split(*field->message_type(), body.begin + body.size, number, tensor)) return false;
-        header += FieldPrefix(number, tensor.size()) + tensor;
+      const bool known = field != nullptr && (delimited || (tag & 7) == WireTypeOfOne(*field));
+      Place place = {.field = outer.field, .index = outer.index, .leaf = number};
+      if (known && outer.field == 0) {
+        place = {
+            .field = number, .index = field->is_repeated() ? seen_[number]++ : 0, .leaf = number};
+      }
+      if (known && field->message_type() != nullptr) {
+        std::string inner;
+        if (!Split(*field->message_type(), body.begin + body.size, place, inner)) return false;
+        header += FieldPrefix(number, inner.size()) + inner;
         continue;
       }
-      if (delimited && owner != 0 && number == v1::Tensor::kDataFieldNumber) {
-        payloads_.ranges_[owner] = body;  // The last one counts, as in protobuf.
+      if (known && is_data_(*field)) {
+        // As in protobuf, the last bytes count, and numbers add up, whether packed or one by one.
+        if (!field->is_packable()) {
+          std::erase_if(payloads_.parts_, [&](const auto& part) { return part.first == place; });
+          header += FieldPrefix(number, 0);
+        }
+        const int begin = delimited ? body.begin : after_tag;
+        payloads_.parts_.emplace_back(place, Range{begin, body.begin + body.size - begin});
       } else {
         if (!Spend(body.size)) return false;
         const Range whole = {.begin = start, .size = body.begin + body.size - start};
@@ -120,19 +140,27 @@ class Payloads::Splitter {
 
   Payloads& payloads_;
   pb::io::CodedInputStream& input_;
+  const IsData is_data_;
+  std::map<int, int> seen_;  // The elements so far of each outermost repeated field.
   int budget_ = kMaxHeaderBytes;
 };
 
-absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Message& header) {
+bool Payloads::IsTensorData(const pb::FieldDescriptor& field) {
+  return field.containing_type() == v1::Tensor::descriptor() &&
+         field.number() == v1::Tensor::kDataFieldNumber;
+}
+
+absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Message& header,
+                                          IsData is_data) {
   Payloads payloads;
   if (!buffer.Dump(&payloads.slices_).ok()) return Invalid("the call carried no readable message");
   grpc::ByteBuffer joined(payloads.slices_.data(), payloads.slices_.size());
   grpc::ProtoBufferReader reader(&joined);
   pb::io::CodedInputStream input(&reader);
-  Splitter splitter(payloads, input);
+  Splitter splitter(payloads, input, is_data);
   std::string text;
   const pb::Descriptor& type = *header.GetDescriptor();
-  if (splitter.Split(type, static_cast<int>(joined.Length()), 0, text) &&
+  if (splitter.Split(type, static_cast<int>(joined.Length()), {}, text) &&
       header.ParseFromString(text)) {
     return payloads;
   }
@@ -142,12 +170,32 @@ absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Me
   return Invalid("the message is not a valid ", type.full_name());
 }
 
-Payloads::Range Payloads::RangeOf(int field) const {
-  const auto found = ranges_.find(field);
-  return found == ranges_.end() ? Range() : found->second;
+std::int64_t Payloads::SizeOf(Place place) const {
+  std::int64_t size = 0;
+  for (const auto& [where, range] : parts_) size += where == place ? range.size : 0;
+  return size;
 }
 
-void Payloads::Copy(Range range, void* out) const {
+void Payloads::CopyTo(Place place, void* out) const {
+  for (const auto& [where, range] : parts_) {
+    if (where == place) out = Copy(range, out);
+  }
+}
+
+void Payloads::Move(Place from, int field) {
+  for (auto& [where, range] : parts_) {
+    if (where == from) where = {field};
+  }
+}
+
+void Payloads::Add(int field, grpc::Slice data) {
+  Range range = {.size = static_cast<int>(data.size())};
+  for (const grpc::Slice& slice : slices_) range.begin += static_cast<int>(slice.size());
+  parts_.emplace_back(Place{field}, range);
+  slices_.push_back(std::move(data));
+}
+
+std::uint8_t* Payloads::Copy(Range range, void* out) const {
   auto* next = static_cast<std::uint8_t*>(out);
   for (auto slice = slices_.begin(); range.size > 0; ++slice) {
     const int size = static_cast<int>(slice->size());
@@ -156,6 +204,7 @@ void Payloads::Copy(Range range, void* out) const {
     next = std::copy_n(slice->begin() + skipped, taken, next);
     range = {.begin = range.begin - skipped, .size = range.size - taken};
   }
+  return next;
 }
 
 }  // namespace expertd

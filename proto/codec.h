@@ -8,9 +8,10 @@
 #include <grpcpp/support/slice.h>
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,6 +27,9 @@ inline v1::DType ToWire(DType dtype) { return static_cast<v1::DType>(dtype); }
 // Nothing for DTYPE_UNSPECIFIED, or a value that this build does not know.
 std::optional<DType> FromWire(v1::DType dtype);
 
+// The tag and length that introduce a length-delimited field.
+std::string FieldPrefix(int field, std::size_t length);
+
 struct OutgoingTensor {
   int field = 0;  // The number of a Tensor field that the header leaves unset.
   DType dtype = DType::kBF16;
@@ -39,14 +43,34 @@ grpc::ByteBuffer Encode(const google::protobuf::Message& header,
 // The tensor data of a received message, by field number. It keeps the slices alive.
 class Payloads {
  public:
-  // Parses all else into `header`.
+  // Where data lay, in a message that is not made of v1::Tensors.
+  struct Place {
+    int field = 0;                            // Of the outermost message.
+    int index = 0;                            // Which element, if that field is repeated.
+    int leaf = v1::Tensor::kDataFieldNumber;  // The field that held the data, at any depth.
+
+    bool operator==(const Place&) const = default;
+  };
+
+  // It may choose bytes and repeated numbers. The latter's data is their packed encoding.
+  using IsData = bool (*)(const google::protobuf::FieldDescriptor&);
+  static bool IsTensorData(const google::protobuf::FieldDescriptor& field);
+
+  // Parses all else into `header`, in which data is left empty. Its type must not be recursive.
   static absl::StatusOr<Payloads> Decode(const grpc::ByteBuffer& buffer,
-                                         google::protobuf::Message& header);
+                                         google::protobuf::Message& header,
+                                         IsData is_data = IsTensorData);
 
-  std::int64_t SizeOf(int field) const { return RangeOf(field).size; }
+  std::int64_t SizeOf(Place place) const;
+  std::int64_t SizeOf(int field) const { return SizeOf(Place{field}); }
 
-  // `out` must have room for SizeOf(field) bytes.
-  void CopyTo(int field, void* out) const { Copy(RangeOf(field), out); }
+  // `out` must have room for SizeOf bytes.
+  void CopyTo(Place place, void* out) const;
+  void CopyTo(int field, void* out) const { CopyTo(Place{field}, out); }
+
+  // These give data to a Tensor field that has none.
+  void Move(Place from, int field);
+  void Add(int field, grpc::Slice data);
 
  private:
   struct Range {
@@ -55,11 +79,10 @@ class Payloads {
   };
   class Splitter;
 
-  Range RangeOf(int field) const;
-  void Copy(Range range, void* out) const;
+  std::uint8_t* Copy(Range range, void* out) const;
 
   std::vector<grpc::Slice> slices_;
-  std::map<int, Range> ranges_;
+  std::vector<std::pair<Place, Range>> parts_;  // A place's data is all of its parts, in order.
 };
 
 // A message from a server.

@@ -51,13 +51,29 @@ install_python_tools() {
   cp "$wanted" "$venv/requirements.txt"
 }
 
-# Puts a Kubernetes API server, etcd and kubectl in $tools. Without micromamba it does nothing.
-install_kubernetes() {
-  [[ -x $tools/kubernetes/bin/kube-apiserver ]] && return
+# Usage: install_from_conda FOLDER PROGRAM PACKAGE...
+# Puts conda-forge's packages in $tools/FOLDER, unless PROGRAM is there or micromamba is missing.
+install_from_conda() {
+  [[ -x $tools/$1/bin/$2 ]] && return
   command -v micromamba >/dev/null || return 0
-  echo "Installing Kubernetes in $tools" >&2
-  micromamba create --quiet --yes --prefix "$tools/kubernetes" --channel conda-forge \
-    etcd kubernetes-client=1.34 kubernetes-server=1.34 >&2
+  echo "Installing $1 in $tools" >&2
+  micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:3}" >&2
+}
+
+install_kubernetes() {
+  install_from_conda kubernetes kube-apiserver etcd kubernetes-client=1.34 kubernetes-server=1.34
+}
+
+install_grpcurl() { install_from_conda grpcurl grpcurl grpcurl; }
+
+# Puts perf_analyzer, and the CUDA runtime that it links, in $tools. Its own package needs glibc
+# 2.38, which Debian 12 lacks, so it comes from a release of tritonclient that included it.
+install_perf_analyzer() {
+  install_packages libb64-0d || return
+  [[ -x $tools/perf_analyzer/bin/perf_analyzer ]] && return
+  echo "Installing perf_analyzer in $tools" >&2
+  "$venv/bin/pip" install --quiet --no-compile --no-deps --target "$tools/perf_analyzer" \
+    tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 >&2
 }
 
 # Unpacks Prometheus and promtool in $tools, since installing the package would start a service.

@@ -49,16 +49,19 @@ absl::Status CopyTensors(const Fields& header, const Payloads& payloads, int num
 }
 
 OutgoingTensor Lend(const DecodedForward& forward, int field, const Rows& rows) {
-  const int tokens = forward.request.whole.tokens;
-  const auto release = [](void* owner) { delete static_cast<std::shared_ptr<std::byte>*>(owner); };
   return {.field = field,
           .dtype = rows.dtype,
-          .shape = {tokens, rows.width},
-          .data = grpc::Slice(rows.data, rows.BytesOf(tokens), release,
-                              new std::shared_ptr<std::byte>(forward.buffer))};
+          .shape = {forward.request.whole.tokens, rows.width},
+          .data = forward.SliceOf(rows)};
 }
 
 }  // namespace
+
+grpc::Slice DecodedForward::SliceOf(const Rows& rows) const {
+  const auto release = [](void* owner) { delete static_cast<std::shared_ptr<std::byte>*>(owner); };
+  return {rows.data, static_cast<std::size_t>(rows.BytesOf(request.whole.tokens)), release,
+          new std::shared_ptr<std::byte>(buffer)};
+}
 
 absl::StatusOr<DecodedForward> DecodeForward(const Fields& header, const Payloads& payloads,
                                              const v1::DescribeResponse& model, BufferPool& pool,

@@ -15,6 +15,9 @@
 namespace expertd {
 
 struct DecodedForward {
+  // One of the request's Rows, with no copy. The slice holds the buffer.
+  grpc::Slice SliceOf(const Rows& rows) const;
+
   Request request;
   std::shared_ptr<std::byte> buffer;  // Holds all that `request` points to.
   bool return_routing = false;

@@ -52,6 +52,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
   if (options.path != nullptr) {
     builder.RegisterService(&rpc->experts_.emplace(*options.path));
+    builder.RegisterService(rpc->inference_.emplace(*options.path).methods());
     SetLimits(builder, kMaxMessageBytes);
   } else {
     builder.SetOption(std::make_unique<NoPlugins>());
@@ -68,7 +69,13 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   Dispatcher& dispatcher = rpc->dispatcher_.emplace(*rpc->queue_, options.threads, manner);
   rpc->health_.AcceptCalls(dispatcher);
   if (rpc->experts_) rpc->experts_->AcceptCalls(dispatcher);
+  if (rpc->inference_) rpc->inference_->AcceptCalls(dispatcher);
   return rpc;
+}
+
+void RpcServer::SetHealth(Health health) {
+  health_.Set(health);
+  if (inference_) inference_->SetHealth(health);
 }
 
 RpcServer::~RpcServer() {

@@ -1,4 +1,5 @@
-// A gRPC port: health, and on the main one also the Experts service and reflection.
+// A gRPC port: health, and on the main one also Experts, the Open Inference Protocol and
+// reflection.
 #pragma once
 
 #include <grpcpp/grpcpp.h>
@@ -12,6 +13,7 @@
 #include "net/tls.h"
 #include "server/rpc/dispatcher.h"
 #include "server/rpc/health.h"
+#include "server/rpc/inference.h"
 #include "server/rpc/service.h"
 
 namespace expertd {
@@ -36,7 +38,7 @@ class RpcServer {
 
   int port() const { return port_; }
 
-  void SetHealth(Health health) { health_.Set(health); }
+  void SetHealth(Health health);
 
  private:
   RpcServer() = default;
@@ -44,6 +46,7 @@ class RpcServer {
   int port_ = 0;
   HealthService health_;
   std::optional<ExpertsService> experts_;
+  std::optional<InferenceService> inference_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<Dispatcher> dispatcher_;

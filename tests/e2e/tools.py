@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd/tools"
-FOLDERS = [TOOLS / "kubernetes/bin", TOOLS / "prometheus/usr/bin", *os.get_exec_path()]
+INSTALLED = ["grpcurl/bin", "kubernetes/bin", "perf_analyzer/bin", "prometheus/usr/bin"]
+FOLDERS = [*(TOOLS / folder for folder in INSTALLED), *os.get_exec_path()]
+PERF_ANALYZER_LIBRARIES = TOOLS / "perf_analyzer/nvidia/cuda_runtime/lib"
 
 
 def lacking(what):

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import os
 import re
 
 import grpc
@@ -155,9 +156,10 @@ def test_a_shard_of_a_model_whose_router_has_its_own_input(tmp_path):
         check_against_expertctl(server, 0, tensors, ["--allow_partial"], parameters=partial)
 
 
-@pytest.mark.parametrize("ids", [IDS, IDS.int()])
-def test_typed_contents_are_answered_in_kind(demo, ids):
+@pytest.mark.parametrize(("ids", "sequences"), [(IDS, 2), (IDS.int(), 2), (IDS, 0)])
+def test_typed_contents_are_answered_in_kind(demo, ids, sequences):
     tensors = ROUTES | {"topk_ids": ids, "hidden_states": X}
+    tensors = {name: tensor[:sequences] for name, tensor in tensors.items()}
     expected = demo.forward(1, "--return_routing", **tensors)
     inputs = [typed(*item) for item in tensors.items()]
     reply = infer(demo, inputs=inputs, outputs=[{"name": name} for name in ALL_OUTPUTS])
@@ -279,8 +281,18 @@ def test_a_message_does_not_grow_in_the_parser():
         assert peak_bytes() - before < 6 * size
 
 
+@pytest.fixture
+def one_core():
+    """A server started now has one thread for its calls, and one for their work."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.usefixtures("one_core")
 def test_calls_that_expire_or_are_cancelled_do_not_run_and_a_drain_is_not_ready():
-    flags = ["--cpu_threads=1", "--max_batch_tokens=65536", "--queue_mib=512"]
+    flags = ["--max_batch_tokens=65536", "--queue_mib=512"]
     large = inputs_of({"hidden_states": random_tokens(1024, 256).repeat(64, 1)})
     waiting = inputs_of({"hidden_states": random_tokens(300, 256)})  # Too large to overtake.
     with (
@@ -296,6 +308,7 @@ def test_calls_that_expire_or_are_cancelled_do_not_run_and_a_drain_is_not_ready(
         def send_large():
             send(large)
             eventually(lambda: server.metric("expertd_queue_bytes") >= 64 << 20)
+            assert client.is_server_live()  # The one thread answers once it has queued the call.
 
         send_large()
         eventually(lambda: server.metric("expertd_queue_requests") == 0)

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "net/operation_queue.h"
+#include "server/rpc/unary_call.h"
 
 namespace expertd {
 namespace {
@@ -30,44 +31,53 @@ class HealthService::WatchCall final : public ServerCall {
     Response response;
     response.set_status(StatusOf(request_.service(), service_.health_));
     if (closed_ || std::exchange(reported_, response.status()) == response.status()) return;
-    writes_.Add([this, response](void* tag) { writer_.Write(response, tag); }, Hold());
+    writes_.Add([this, response](void* tag) { writer_.Write(Encode(response, {}), tag); }, Hold());
   }
 
  private:
   void Await(grpc::ServerCompletionQueue* queue, void* tag) override {
-    service_.RequestWatch(&context(), &request_, &writer_, queue, queue, tag);
+    service_.RequestWatch(&context(), &message_, &writer_, queue, queue, tag);
   }
 
   void OnArrived() override {
+    const absl::Status parsed = Payloads::Decode(message_, request_).status();
+    message_.Clear();
+    if (!parsed.ok()) return End(ToGrpc(parsed));
     const std::lock_guard lock(service_.mutex_);
     std::erase_if(service_.watches_, [](const auto& watch) { return watch.expired(); });
     service_.watches_.push_back(std::static_pointer_cast<WatchCall>(shared_from_this()));
     Report();
   }
 
-  void Close() override {
+  void Close() override { End(grpc::Status::OK); }
+
+  void End(const grpc::Status& status) {
     const std::lock_guard lock(service_.mutex_);
     if (std::exchange(closed_, true)) return;
-    writes_.Add([this](void* tag) { writer_.Finish(grpc::Status::OK, tag); }, Hold());
+    writes_.Add([this, status](void* tag) { writer_.Finish(status, tag); }, Hold());
   }
 
   HealthService& service_;
+  grpc::ByteBuffer message_;
   Request request_;
-  grpc::ServerAsyncWriter<Response> writer_{&context()};
+  grpc::ServerAsyncWriter<grpc::ByteBuffer> writer_{&context()};
   OperationQueue writes_{loop()};
   Response::ServingStatus reported_ = Response::UNKNOWN;
   bool closed_ = false;
 };
 
-grpc::Status HealthService::Check(grpc::ServerContext* /*context*/, const Request* request,
-                                  Response* response) {
+absl::StatusOr<grpc::ByteBuffer> HealthService::ReplyTo(const Request& request) {
   const std::lock_guard lock(mutex_);
-  response->set_status(StatusOf(request->service(), health_));
-  if (response->status() != Response::SERVICE_UNKNOWN) return grpc::Status::OK;
-  return {grpc::StatusCode::NOT_FOUND, R"(the services are "", expertd.v1.Experts and liveness)"};
+  Response response;
+  response.set_status(StatusOf(request.service(), health_));
+  if (response.status() != Response::SERVICE_UNKNOWN) return Encode(response, {});
+  return absl::NotFoundError(R"(the services are "", expertd.v1.Experts and liveness)");
 }
 
-void HealthService::AcceptCalls(Dispatcher& dispatcher) { dispatcher.Accept<WatchCall>(*this); }
+void HealthService::AcceptCalls(Dispatcher& dispatcher) {
+  dispatcher.Accept<QueryCall<HealthService, &HealthService::RequestCheck, Request>>(*this);
+  dispatcher.Accept<WatchCall>(*this);
+}
 
 void HealthService::Set(Health health) {
   const std::lock_guard lock(mutex_);

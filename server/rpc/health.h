@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "server/rpc/dispatcher.h"
 
@@ -18,13 +19,15 @@ struct Health {
 
 // Thread-safe.
 class HealthService final
-    : public grpc::health::v1::Health::WithAsyncMethod_Watch<grpc::health::v1::Health::Service> {
+    : public grpc::health::v1::Health::WithRawMethod_Check<
+          grpc::health::v1::Health::WithRawMethod_Watch<grpc::health::v1::Health::Service>> {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
 
-  grpc::Status Check(grpc::ServerContext* context, const Request* request,
-                     Response* response) override;
+  HealthService* methods() { return this; }
+
+  absl::StatusOr<grpc::ByteBuffer> ReplyTo(const Request& request);
 
   void AcceptCalls(Dispatcher& dispatcher);
 

@@ -4,36 +4,36 @@
 #include <atomic>
 
 #include "inference/inference.grpc.pb.h"
-#include "server/rpc/dispatcher.h"
 #include "server/rpc/health.h"
 #include "server/rpc/request_path.h"
+#include "server/rpc/unary_call.h"
 
 namespace expertd {
 
-// Every method is asynchronous and takes raw bytes, so that protobuf parses only bounded headers.
 // Thread-safe.
 class InferenceService final {
  public:
-  // `path` must outlive the service.
-  explicit InferenceService(RequestPath& path) : path_(path) {}
-
-  grpc::Service* methods() { return &methods_; }
-
-  void AcceptCalls(Dispatcher& dispatcher);
-
-  void SetHealth(Health health) { health_ = health; }
-
- private:
   using Rpcs = inference::GRPCInferenceService;
   using Methods = Rpcs::WithRawMethod_ServerLive<
       Rpcs::WithRawMethod_ServerReady<Rpcs::WithRawMethod_ServerMetadata<
           Rpcs::WithRawMethod_ModelReady<Rpcs::WithRawMethod_ModelMetadata<
               Rpcs::WithRawMethod_ModelConfig<Rpcs::WithRawMethod_ModelInfer<Rpcs::Service>>>>>>>;
 
-  template <auto kAwait>
-  class UnaryCall;
+  // `path` must outlive the service.
+  explicit InferenceService(RequestPath& path) : path_(path) {}
+
+  Methods* methods() { return &methods_; }
+
+  void AcceptCalls(Dispatcher& dispatcher);
+
+  template <typename Question>
+  absl::StatusOr<grpc::ByteBuffer> ReplyTo(const Question& question) const;
+
+  void SetHealth(Health health) { health_ = health; }
+
+ private:
   template <auto kAwait, typename Question>
-  class QueryCall;
+  using Query = QueryCall<InferenceService, kAwait, Question>;
   class InferCall;
 
   // One that names a model is asked only about those held.

@@ -6,49 +6,37 @@
 #include <optional>
 #include <utility>
 
+#include "base/status.h"
 #include "net/grpc_status.h"
 #include "net/operation_queue.h"
+#include "server/rpc/unary_call.h"
 
 namespace expertd {
 
-class ExpertsService::ForwardCall final : public ServerCall {
+class ExpertsService::ForwardCall final
+    : public UnaryCall<ExpertsService, &ExpertsService::RequestForward> {
  public:
-  ForwardCall(Dispatcher& dispatcher, ExpertsService& service)
-      : ServerCall(dispatcher), service_(service) {}
+  using UnaryCall::UnaryCall;
 
  private:
-  void Await(grpc::ServerCompletionQueue* queue, void* tag) override {
-    service_.RequestForward(&context(), &message_, &responder_, queue, queue, tag);
-  }
-
   void OnArrived() override {
+    RequestPath& path = service().path_;
     v1::ForwardRequest header;
-    const absl::StatusOr<Payloads> payloads = Payloads::Decode(message_, header);
-    message_.Clear();
+    const absl::StatusOr<Payloads> payloads = Payloads::Decode(TakeMessage(), header);
     if (!payloads.ok()) {
-      service_.path_.CountUnreadable(payloads.status());
-      return Fail(payloads.status());
+      path.CountUnreadable(payloads.status());
+      return Finish(payloads.status());
     }
     caller_ = RequestPath::Caller::Of(context());
     const auto respond = [this, id = header.id()](const DecodedForward& forward,
                                                   const Outcome& outcome) {
-      if (!outcome.status.ok()) return Fail(outcome.status);
-      responder_.Finish(EncodeReply(id, forward, outcome), grpc::Status::OK, loop().Tag(Hold()));
+      if (!outcome.status.ok()) return Finish(outcome.status);
+      Finish(EncodeReply(id, forward, outcome));
     };
-    service_.path_.Run(loop(), caller_, header, *payloads, cancelled_, Holding(respond));
+    path.Run(loop(), caller_, header, *payloads, cancelled(), Holding(respond));
   }
 
-  void OnCancelled() override { cancelled_ = true; }
-
-  void Fail(const absl::Status& status) {
-    responder_.FinishWithError(ToGrpc(status), loop().Tag(Hold()));
-  }
-
-  ExpertsService& service_;
-  grpc::ByteBuffer message_;
-  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder_{&context()};
   RequestPath::Caller caller_;
-  std::atomic<bool> cancelled_ = false;
 };
 
 class ExpertsService::StreamCall final : public ServerCall {
@@ -147,14 +135,16 @@ class ExpertsService::StreamCall final : public ServerCall {
   bool finished_ = false;
 };
 
-grpc::Status ExpertsService::Describe(grpc::ServerContext* /*context*/,
-                                      const v1::DescribeRequest* /*request*/,
-                                      v1::DescribeResponse* response) {
-  *response = path_.model();
-  return ToGrpc(path_.Availability());
+absl::StatusOr<grpc::ByteBuffer> ExpertsService::ReplyTo(
+    const v1::DescribeRequest& /*request*/) const {
+  EXPERTD_RETURN_IF_ERROR(path_.Availability());
+  return Encode(path_.model(), {});
 }
 
 void ExpertsService::AcceptCalls(Dispatcher& dispatcher) {
+  dispatcher
+      .Accept<QueryCall<ExpertsService, &ExpertsService::RequestDescribe, v1::DescribeRequest>>(
+          *this);
   dispatcher.Accept<ForwardCall>(*this);
   dispatcher.Accept<StreamCall>(*this);
 }

@@ -7,15 +7,16 @@
 
 namespace expertd {
 
-// Forward and ForwardStream are asynchronous and take raw bytes. Describe runs on gRPC's threads.
-class ExpertsService final : public v1::Experts::WithRawMethod_Forward<
-                                 v1::Experts::WithRawMethod_ForwardStream<v1::Experts::Service>> {
+class ExpertsService final
+    : public v1::Experts::WithRawMethod_Describe<v1::Experts::WithRawMethod_Forward<
+          v1::Experts::WithRawMethod_ForwardStream<v1::Experts::Service>>> {
  public:
   // `path` must outlive the service.
   explicit ExpertsService(RequestPath& path) : path_(path) {}
 
-  grpc::Status Describe(grpc::ServerContext* context, const v1::DescribeRequest* request,
-                        v1::DescribeResponse* response) override;
+  ExpertsService* methods() { return this; }
+
+  absl::StatusOr<grpc::ByteBuffer> ReplyTo(const v1::DescribeRequest& request) const;
 
   void AcceptCalls(Dispatcher& dispatcher);
 

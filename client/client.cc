@@ -24,7 +24,7 @@ class Client::Connection {
   }
 
   absl::StatusOr<std::shared_ptr<Call>> Start(const ForwardCall& call) {
-    EXPERTD_ASSIGN_OR_RETURN(Pieces pieces, Pieces::Of(call));
+    EXPERTD_ASSIGN_OR_RETURN(Pieces pieces, Pieces::Of(call, options_.stripes));
     EXPERTD_ASSIGN_OR_RETURN(auto directory, GetDirectory());
     return Call::Start(std::move(directory), std::move(pieces));
   }

@@ -82,7 +82,7 @@ absl::Status AddOutputs(std::span<const Reply> replies, const MutableTensorView&
 
 }  // namespace
 
-absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
+absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call, bool stripes) {
   const Shape& shape = call.hidden_states.shape;
   std::int64_t widest_row = 1;
   const auto check = [&](const char* name, const auto& tensor) {
@@ -106,7 +106,8 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call) {
   pieces.tokens_ =
       std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
   const std::int64_t bytes =
-      std::clamp(pieces.tokens_ * widest_row / kPiecesWanted, kWholeBytes, kPieceBytes);
+      !stripes ? kMaxMessageBytes / 4
+               : std::clamp(pieces.tokens_ * widest_row / kPiecesWanted, kWholeBytes, kPieceBytes);
   pieces.tokens_per_piece_ = (bytes + widest_row - 1) / widest_row;
   return pieces;
 }

@@ -25,7 +25,7 @@ class Pieces {
   };
 
   // Checks that the call's tensors agree with each other; the server checks them against the model.
-  static absl::StatusOr<Pieces> Of(const ForwardCall& call);
+  static absl::StatusOr<Pieces> Of(const ForwardCall& call, bool stripes);
 
   const ForwardCall& call() const { return *call_; }
 

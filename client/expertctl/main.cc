@@ -22,6 +22,7 @@ ABSL_FLAG(std::string, tls_ca, "",
 ABSL_FLAG(std::string, tls_server_name, "",
           "Mutual TLS: the name in the servers' certificates, if it is not the target's host.");
 ABSL_FLAG(bool, unary, false, "Call Forward, and not ForwardStream.");
+ABSL_FLAG(bool, stripes, true, "Spread a large call over several connections, in pieces.");
 ABSL_FLAG(bool, retry, true, "Send a request again after a full queue or a lost server.");
 ABSL_FLAG(absl::Duration, timeout, absl::FromChrono(expertd::ClientOptions().timeout),
           "The deadline of a call, such as 500ms or 10m.");
@@ -125,7 +126,8 @@ absl::Status RunCommand(const std::vector<std::string>& arguments) {
               absl::GetFlag(FLAGS_tls_ca)},
       .tls_server_name = absl::GetFlag(FLAGS_tls_server_name),
       .retry = absl::GetFlag(FLAGS_retry),
-      .streams = !absl::GetFlag(FLAGS_unary)};
+      .streams = !absl::GetFlag(FLAGS_unary),
+      .stripes = absl::GetFlag(FLAGS_stripes)};
   if (command == "describe") return DescribeCommand(connection, std::cout);
   if (command == "forward") return Forward(connection);
   if (command == "load") return Load(connection);

@@ -62,7 +62,7 @@ TEST_P(RoundTrip, SixteenCallersShareBatchesAndKeepTheirBits) {
 
   std::atomic<int> merged = 0;
   const auto run_caller = [&](int caller) {
-    const Client own = ClientOf(*server, {.streams = caller % 4 == 0});
+    const Client own = ClientOf(*server, {.streams = caller % 4 == 0, .stripes = caller < 8});
     for (int i = 0; i < 100; ++i) {
       const int layer = (caller + i) % 2;
       const bool striped = (caller + i) % 50 == 0;

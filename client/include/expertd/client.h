@@ -62,6 +62,9 @@ struct ClientOptions {
   // Whether requests share long-lived streams. Otherwise each is a call to Forward, which is
   // slower.
   bool streams = true;
+  // Whether a large call is cut up and spread over several connections. Otherwise it is cut only to
+  // fit a message.
+  bool stripes = true;
 };
 
 // One address behind the targets.

@@ -63,6 +63,9 @@ struct ClientOptions {
   // Whether requests share long-lived streams. Otherwise each is a call to Forward, which is
   // slower.
   bool streams = true;
+  // Whether a large call is cut up and spread over several connections. Otherwise it is cut only to
+  // fit a message.
+  bool stripes = true;
   // If set, a thread that waits for a call asks this every 100 ms, and true cancels the call.
   std::function<bool()> interrupted;
 };

@@ -3,10 +3,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <fstream>
+#include <optional>
 #include <system_error>
+#include <utility>
 
 #include "base/status.h"
 #include "nlohmann/json.hpp"
@@ -15,11 +18,23 @@
 namespace expertd {
 namespace {
 
+using Json = nlohmann::json;
+using Event = Json::parse_event_t;
+
 constexpr std::int64_t kLengthBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int kMaxHeaderDepth = 3;                      // Tensor, field, element.
 
 absl::Status ErrnoStatus() { return Invalid(std::generic_category().message(errno)); }
+
+// Nothing unless it is a list of counts. The library itself would cast any number.
+std::optional<Shape> Counts(const Json& list) {
+  const auto is_count = [](const Json& value) {
+    return value.is_number_unsigned() && std::in_range<std::int64_t>(value.get<std::uint64_t>());
+  };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_count)) return std::nullopt;
+  return list.get<Shape>();
+}
 
 }  // namespace
 
@@ -49,25 +64,44 @@ absl::Status SafetensorsFile::ReadHeader() {
 
   const std::int64_t data_start = kLengthBytes + std::ssize(text);
   const std::int64_t data_bytes = info.st_size - data_start;
-  try {
-    const auto header = nlohmann::json::parse(
-        text, [](int depth, auto /*event*/, auto& /*value*/) { return depth <= kMaxHeaderDepth; });
-    for (const auto& [name, fields] : header.get_ref<const nlohmann::json::object_t&>()) {
-      if (name == "__metadata__") continue;
-      const auto [begin, end] = fields.at("data_offsets").get<std::array<std::int64_t, 2>>();
-      if (begin < 0 || end < begin || end > data_bytes) {
-        return Invalid("truncated or damaged: ", name, " lies at bytes ", begin, " to ", end,
-                       ", and the file has ", data_bytes, " bytes of data");
-      }
-      tensors_[name] = {.dtype = fields.at("dtype").get<std::string>(),
-                        .entry = {.shape = fields.at("shape").get<Shape>(),
-                                  .offset = data_start + begin,
-                                  .bytes = end - begin}};
+  const auto list = [&](const std::string& name, const Json& fields) {
+    const std::optional<Shape> offsets = Counts(fields.at("data_offsets"));
+    const std::optional<Shape> shape = Counts(fields.at("shape"));
+    if (!shape || !offsets || offsets->size() != 2) {
+      return Invalid("damaged: ", name,
+                     " needs a shape and two data_offsets, all whole numbers below 2^63");
     }
-  } catch (const nlohmann::json::exception& error) {
+    const std::int64_t begin = offsets->front();
+    const std::int64_t end = offsets->back();
+    if (end < begin || end > data_bytes) {
+      return Invalid("truncated or damaged: ", name, " lies at bytes ", begin, " to ", end,
+                     ", and the file has ", data_bytes, " bytes of data");
+    }
+    tensors_[name] = {
+        .dtype = fields.at("dtype").get<std::string>(),
+        .entry = {.shape = *shape, .offset = data_start + begin, .bytes = end - begin}};
+    return absl::OkStatus();
+  };
+  // Each tensor is listed and dropped as it ends: the parser would go over all that it had kept.
+  absl::Status status;
+  std::string name;
+  const auto keep = [&](int depth, Event event, const Json& value) {
+    if (depth != 1) return depth <= kMaxHeaderDepth;
+    if (event == Event::key) name = value;
+    if (event == Event::key || event == Event::object_start || event == Event::array_start) {
+      return true;
+    }
+    if (name != "__metadata__") status.Update(list(name, value));
+    return false;
+  };
+  try {
+    if (!Json::parse(text, keep).is_object()) {
+      return Invalid("not a safetensors header: expected a JSON object");
+    }
+  } catch (const Json::exception& error) {
     return Invalid("not a safetensors header: ", error.what());
   }
-  return absl::OkStatus();
+  return status;
 }
 
 std::vector<std::string> SafetensorsFile::Names() const {
@@ -112,7 +146,7 @@ absl::Status SafetensorsFile::ReadAt(std::int64_t offset, std::span<std::byte> o
 
 absl::Status WriteSafetensors(const std::filesystem::path& path,
                               const std::map<std::string, TensorView>& tensors) {
-  auto header = nlohmann::json::object();
+  auto header = Json::object();
   std::size_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     header[name] = {{"dtype", NameOf(tensor.dtype)},

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <ctime>
 
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -54,6 +55,27 @@ TEST_F(Safetensors, NamesWhatIsWrongWithAFile) {
   EXPECT_THAT(Open(std::string(100'000, '['), 0), IsInvalid("not a safetensors header"));
   EXPECT_THAT(Open(R"({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}})", 7),
               IsInvalid("truncated"));
+}
+
+TEST_F(Safetensors, RefusesASizeThatIsNoCount) {
+  for (const std::string number : {"2.5", "-1e308", "-2", "9223372036854775808", "[2]"}) {
+    for (const std::string& sizes : {R"("data_offsets": [0, 2], "shape": [)" + number,
+                                     R"("shape": [2], "data_offsets": [0, )" + number}) {
+      EXPECT_THAT(Open(R"({"a": {"dtype": "U8", )" + sizes + "]}}", 2),
+                  IsInvalid("a needs a shape and two data_offsets"));
+    }
+  }
+}
+
+TEST_F(Safetensors, ListsManyTensorsInLinearTime) {
+  constexpr int kTensors = 100'000;
+  std::string header = R"({"__metadata__": null)";
+  for (int i = 0; i < kTensors; ++i) {
+    header += ",\"" + std::to_string(i) + R"(": {"dtype":"U8","shape":[1],"data_offsets":[0,1]})";
+  }
+  const std::clock_t start = std::clock();
+  EXPECT_EQ(Open(header + "}", 1).value().Names().size(), kTensors);
+  EXPECT_LT(std::clock() - start, 10 * CLOCKS_PER_SEC);  // Quadratic time comes to a minute.
 }
 
 TEST_F(Safetensors, ChecksATensorWhenItIsAskedFor) {

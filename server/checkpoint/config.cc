@@ -5,8 +5,8 @@
 #include <cmath>
 #include <fstream>
 #include <iterator>
-#include <limits>
 #include <system_error>
+#include <utility>
 
 #include "base/status.h"
 
@@ -18,9 +18,12 @@ using Json = nlohmann::json;
 // What lies deeper is dropped, since copying it would overflow the stack. No key is read there.
 constexpr int kMostDepth = 32;
 
+// As for a safetensors header. The index of a million tensors is about this large.
+constexpr std::uintmax_t kMostBytes = 100'000'000;
+
 // Each gives null if `value` is of the second argument's kind, and otherwise that kind's name.
 const char* Mismatch(const Json& value, int /*kind*/) {
-  const bool count = value.is_number_unsigned() && value <= std::numeric_limits<int>::max();
+  const bool count = value.is_number_unsigned() && std::in_range<int>(value.get<std::uint64_t>());
   return count ? nullptr : "a whole number";
 }
 
@@ -53,6 +56,10 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   std::ifstream file(path);
   if (!file) return Invalid(path.string(), ": ", std::generic_category().message(errno));
   try {
+    if (const std::uintmax_t bytes = std::filesystem::file_size(path); bytes > kMostBytes) {
+      return Invalid(path.string(), ": expected at most ", kMostBytes, " bytes of JSON, got ",
+                     bytes);
+    }
     const std::string text(std::istreambuf_iterator<char>(file), {});
     Json json =
         Json::parse(absl::StrReplaceAll(text, {{"Infinity", "1e308"}, {"NaN", "1e308"}}),

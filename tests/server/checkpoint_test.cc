@@ -76,6 +76,7 @@ TEST_F(Checkpoint, RefusesAConfigByName) {
               IsInvalid("num_experts is 2 but num_local_experts is 4"));
   EXPECT_THAT(Open({{"hidden_size", "4"}}),
               IsInvalid("hidden_size must be a whole number, got \"4\""));
+  EXPECT_THAT(Open({{"hidden_size", (1ULL << 63) + 4}}), IsInvalid("hidden_size must be a whole"));
   EXPECT_THAT(Open({{"norm_topk_prob", 1}}), IsInvalid("norm_topk_prob must be true or false"));
   EXPECT_THAT(Open({{"decoder_sparse_step", 0}}), IsInvalid("decoder_sparse_step"));
   EXPECT_THAT(Open({{"mlp_only_layers", {0, 1}}}), IsInvalid("no MoE layers"));

@@ -44,13 +44,12 @@ absl::Status Check(const TlsFiles& files) {
   return absl::OkStatus();
 }
 
-absl::Status Watch(const TlsFiles& files, tls::TlsCredentialsOptions& options) {
-  EXPERTD_RETURN_IF_ERROR(Check(files));
+// Check the files before making the options, which gRPC frees only with the credentials.
+void Watch(const TlsFiles& files, tls::TlsCredentialsOptions& options) {
   options.set_certificate_provider(std::make_shared<tls::FileWatcherCertificateProvider>(
       files.key, files.certificate, files.authority, kReloadSeconds));
   options.watch_identity_key_cert_pairs();
   options.watch_root_certs();
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -58,17 +57,19 @@ absl::Status Watch(const TlsFiles& files, tls::TlsCredentialsOptions& options) {
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentialsFrom(
     const TlsFiles& files) {
   if (files.empty()) return grpc::InsecureServerCredentials();
+  EXPERTD_RETURN_IF_ERROR(Check(files));
   tls::TlsServerCredentialsOptions options(nullptr);
   options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  EXPERTD_RETURN_IF_ERROR(Watch(files, options));
+  Watch(files, options);
   return tls::TlsServerCredentials(options);
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChannelCredentialsFrom(
     const TlsFiles& files) {
   if (files.empty()) return grpc::InsecureChannelCredentials();
+  EXPERTD_RETURN_IF_ERROR(Check(files));
   tls::TlsChannelCredentialsOptions options;
-  EXPERTD_RETURN_IF_ERROR(Watch(files, options));
+  Watch(files, options);
   return tls::TlsCredentials(options);
 }
 

@@ -28,7 +28,7 @@ class PackedMatrix {
 
   // [PanelWidth()], zeros if there are none.
   const float* biases(int index) const {
-    return reinterpret_cast<const float*>(&data_[(index + 1) * panel_bytes_]) - PanelWidth();
+    return reinterpret_cast<const float*>(data_.data() + (index + 1) * panel_bytes_) - PanelWidth();
   }
 
   // Takes in one factor, row-major. `scales` has one for each output and group of inputs.

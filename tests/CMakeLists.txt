@@ -44,3 +44,5 @@ add_tests(expertd_service_tests
   proto/codec_test.cc)
 target_link_libraries(expertd_service_tests
   PRIVATE expertd_client expertd_devices expertd_reference expertd_server)
+
+add_subdirectory(fuzz)

@@ -1,0 +1,167 @@
+#include "tests/fuzz/checkpoint_examples.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/formats.h"
+#include "server/checkpoint/families.h"
+#include "server/checkpoint/tensor_names.h"
+#include "tensor/dtype.h"
+
+namespace expertd {
+namespace {
+
+using Json = nlohmann::json;
+
+// What each adds to the sizes.
+const Json& Families() {
+  static const Json families = Json::parse(R"([
+    {"model_type": "deepseek_v2", "n_shared_experts": 1, "topk_method": "group_limited_greedy",
+     "n_group": 1, "topk_group": 1},
+    {"model_type": "deepseek_v3", "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1},
+    {"model_type": "expertd", "gated": false, "hidden_act": "relu2", "moe_layers": [0]},
+    {"model_type": "expertd", "expert_bias": true, "router_bias": true, "moe_latent_size": 32,
+     "latent_norm": true, "latent_norm_eps": 1e-5, "scoring_func": "sigmoid"},
+    {"model_type": "gemma4_text", "enable_moe_block": true},
+    {"model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse"]},
+    {"model_type": "gpt_oss", "swiglu_limit": 7},
+    {"model_type": "granitemoeshared", "shared_intermediate_size": 32},
+    {"model_type": "lfm2_moe", "num_dense_layers": 0},
+    {"model_type": "llama4", "interleave_moe_layer_step": 1},
+    {"model_type": "minimax_m2"},
+    {"model_type": "muse_spark", "moe_hidden_size": 32, "output_multiplier": 0.5},
+    {"model_type": "nemotron_h", "hybrid_override_pattern": "E",
+     "moe_shared_expert_intermediate_size": 32},
+    {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 32, "mlp_only_layers": []}])");
+  return families;
+}
+
+// The header of a layer's tensors, in a layout and formats that the dice choose.
+class Header {
+ public:
+  Header(const Architecture& architecture, MatrixShape fp8_block, Dice& dice)
+      : architecture_(architecture), fp8_block_(fp8_block), dice_(dice) {
+    const bool gated = architecture.spec.activation.gated;
+    bool fused = false;
+    for (int number = 0; number < kNumRoles; ++number) {
+      const auto role = static_cast<Role>(number);
+      const bool up = role == Role::kUp || role == Role::kUpBias || role == Role::kSharedUp;
+      if (ShapeOf(architecture.spec, role).elements() == 0 || (up && gated && fused)) continue;
+      std::vector<TensorName> names = NamesOf(role);
+      if (up) std::erase_if(names, [](const TensorName& name) { return name.fused; });
+      const TensorName name = dice.Pick(names);
+      fused = name.fused;
+      AddRole(role, name);
+    }
+  }
+
+  Json tensors = Json::object();
+
+ private:
+  void AddRole(Role role, const TensorName& name) {
+    const std::string path =
+        absl::StrCat("model.layers.", architecture_.layers[0], ".",
+                     name.beside_block ? "" : architecture_.block, name.pattern);
+    const bool stacked = IsPerExpert(role) && path.find("$0") == std::string::npos;
+    MatrixShape shape = ShapeOf(architecture_.spec, role);
+    if (name.fused) shape.outputs *= 2;
+    const int copies = IsPerExpert(role) && !stacked ? architecture_.spec.num_experts : 1;
+    for (int expert = 0; expert < copies; ++expert) {
+      AddMatrix(absl::StrReplaceAll(path, {{"$0", absl::StrCat(expert)}}), role, shape, stacked);
+    }
+  }
+
+  void AddMatrix(const std::string& name, Role role, MatrixShape shape, bool stacked) {
+    const auto add = [&](const char* suffix, DType dtype, Shape extents) {
+      if (stacked) extents.insert(extents.begin(), architecture_.spec.num_experts);
+      std::int64_t bytes = SizeOf(dtype);
+      for (const std::int64_t extent : extents) bytes *= extent;
+      const std::int64_t begin = kShardDataBytes - bytes;  // So a read past its end fails.
+      tensors[name + suffix] = {
+          {"dtype", NameOf(dtype)}, {"shape", extents}, {"data_offsets", {begin, begin + bytes}}};
+    };
+    const bool transposed = stacked && transposed_;
+    const auto oriented = [&](MatrixShape sides) {
+      return transposed ? Shape{sides.inputs, sides.outputs} : Shape{sides.outputs, sides.inputs};
+    };
+    const DType dtype = !IsLarge(role) || dice_.OneIn(10) ? AnyFloat() : dtype_;
+    if (IsVector(role)) return add("", dtype, {shape.outputs});
+    if (dtype == DType::kU8 && shape.inputs % kMxfp4Group == 0) {
+      const int groups = shape.inputs / kMxfp4Group;
+      add("_blocks", dtype, {shape.outputs, groups, kMxfp4Group / 2});
+      return add("_scales", dice_.Pick({dtype, DType::kF8E8M0}), {shape.outputs, groups});
+    }
+    if (IsFloat(dtype)) return add("", dtype, oriented(shape));
+    add("", DType::kF8E4M3, oriented(shape));
+    const Shape sides = oriented(shape);
+    const Shape grid = {CeilDiv(sides[0], fp8_block_.outputs),
+                        CeilDiv(sides[1], fp8_block_.inputs)};
+    add("_scale", AnyFloat(), dice_.Pick({Shape{}, Shape{shape.outputs, 1}, grid, grid}));
+  }
+
+  DType AnyFloat() { return dice_.Pick({DType::kBF16, DType::kF16, DType::kF32}); }
+
+  const Architecture& architecture_;
+  const MatrixShape fp8_block_;
+  Dice& dice_;
+  const bool transposed_ = dice_.OneIn(2);
+  const DType dtype_ = dice_.Pick({AnyFloat(), DType::kF8E4M3, DType::kF8E4M3, DType::kU8});
+};
+
+}  // namespace
+
+std::string ExampleCheckpoint(Dice& dice) {
+  const int width = dice.Pick({1, 3, 6, 32, 32});
+  const MatrixShape block = {dice.Pick({1, 2, 5, 128}), dice.Pick({1, 2, 5, 128})};
+  const Json sides = {block.outputs, block.inputs};
+  Json config = dice.Pick(Families());
+  config.update({{"num_hidden_layers", 1},
+                 {"hidden_size", dice.Pick({1, 4, 7, 32, 64})},
+                 {"moe_intermediate_size", width},
+                 {"num_experts", 1 + dice.Below(2)},
+                 {"num_experts_per_tok", 1}});
+  if (config["model_type"] != "expertd") config["intermediate_size"] = width;
+  Json& quantization = config["quantization_config"];
+  if (dice.OneIn(2)) {
+    quantization = {{"quant_method", "fp8"}, {"weight_block_size", sides}};
+  } else {
+    quantization["config_groups"]["group_0"]["weights"]["block_structure"] = sides;
+  }
+  Config reader(Json::parse(config.dump()));  // Only a parsed count is unsigned.
+  const std::string end(1, '\0');
+  const Json tensors = Header(ReadArchitecture(reader).value(), block, dice).tensors;
+  if (dice.OneIn(4)) config = {{"text_config", config}};
+  const std::string data = {static_cast<char>(dice.Below(256)), '\x7F', '\x3C'};
+  if (!dice.OneIn(4)) return absl::StrCat(config.dump(), end, end, tensors.dump(), end, end, data);
+  Json index;
+  for (const auto& item : tensors.items()) index["weight_map"][item.key()] = kCheckpointFiles[3];
+  return absl::StrCat(config.dump(), end, index.dump(), end, end, tensors.dump(), end, data);
+}
+
+std::string EditJson(const std::string& text, Dice& dice) {
+  static const Json values = Json::parse(R"([
+    0, 1, 2, 3, 32, -1, 1024, 4096, 16384, 65536, 1048576, 2147483647, 2147483648, 1099511627776,
+    9223372036854775807, -9223372036854775808, 18446744073709551615, 0.5, 1e30, -1e308, true, false,
+    null, [], [1], [1, 1], {}, "", ".", "..", "BF16", "F32", "F8_E4M3", "F8_E8M0", "I64", "U8"])");
+  Json root = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  // Writing a value takes a call for each level, and every level has a bracket.
+  if (root.is_discarded() || std::ranges::count(text, '[') > 500) return text;
+  Json* parent = nullptr;
+  Json::iterator child;
+  Json* node = &root;
+  while (node->is_structured() && !node->empty() && (parent == nullptr || !dice.OneIn(5))) {
+    child = std::next(node->begin(), dice.Below(node->size()));
+    parent = std::exchange(node, &*child);
+  }
+  if (parent != nullptr && dice.OneIn(6)) {
+    parent->erase(child);
+  } else if (root.contains("model_type") && dice.OneIn(6)) {
+    root.update(dice.Pick(Families()));
+  } else {
+    *node = dice.Pick(values);
+  }
+  return root.dump();
+}
+
+}  // namespace expertd

@@ -9,9 +9,6 @@
 namespace expertd {
 namespace {
 
-// Enough for the server to fill one large batch while it runs another and answers a third.
-constexpr std::int64_t kPiecesInFlight = 64;
-
 // From 1 ms, doubling up to 64 ms, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
   thread_local std::minstd_rand random(std::random_device{}());
@@ -75,7 +72,8 @@ std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces p
 void Call::StartPieces() {
   std::unique_lock lock(mutex_);
   while (!end_.has_value() && !free_stripes_.empty() &&
-         pieces_started_ < std::min(pieces_.count(), pieces_done_ + kPiecesInFlight)) {
+         pieces_started_ <
+             std::min(pieces_.count(), pieces_done_ + directory_->window().pieces())) {
     const Task task = {.piece = pieces_started_++, .stripe = free_stripes_.back()};
     free_stripes_.pop_back();
     lock.unlock();
@@ -93,12 +91,20 @@ void Call::FreeStripe(const Task& task) {
   StartPieces();
 }
 
+// A call's pieces keep to one replica, where they share a pass over the weights.
+absl::StatusOr<Directory::Route> Call::ChooseRoute(const Task& task) {
+  const ForwardCall& call = pieces_.call();
+  const std::lock_guard lock(mutex_);
+  auto route = directory_->Choose(call.layer, call.allow_partial, route_, task.failed_on);
+  if (route.ok() && task.stripe) route_ = *route;
+  return route;
+}
+
 void Call::Try(Task task) {
   CheckDeadline();
   const Access access(*this);
   if (!access) return;
-  const ForwardCall& call = pieces_.call();
-  const auto route = directory_->Choose(call.layer, call.allow_partial, task.failed_on);
+  const auto route = ChooseRoute(task);
   if (!route.ok()) return OnUnplaced(std::move(task), route.status());
   task.unplaced_since.reset();
 
@@ -158,6 +164,7 @@ void Call::Deliver(const Attempt& attempt) {
       std::ranges::max_element(attempt.replies, {}, [](const Reply& reply) {
         return reply.header.queue_seconds() + reply.header.compute_seconds();
       })->header;
+  if (attempt.task.stripe) directory_->window().RecordBatch(slowest.compute_seconds());
   {
     const std::lock_guard lock(mutex_);
     stats_.queue_seconds = slowest.queue_seconds();
@@ -170,7 +177,7 @@ void Call::Deliver(const Attempt& attempt) {
 
 void Call::OnUnplaced(Task task, const absl::Status& status) {
   if (!task.unplaced_since) task.unplaced_since = Clock::now();
-  if (absl::IsUnavailable(status) &&
+  if (directory_->IsPassing(status) &&
       Clock::now() < After(*task.unplaced_since, directory_->options().connect_timeout)) {
     return Retry(std::move(task), status);
   }

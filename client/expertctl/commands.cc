@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/host_limits.h"
 #include "base/ranges.h"
 #include "base/status.h"
 #include "client/optional_inputs.h"
@@ -31,6 +32,10 @@ class Tensors {
 
   absl::StatusOr<TensorView> Read(const SafetensorsFile& file, const std::string& name) {
     EXPERTD_ASSIGN_OR_RETURN(const SafetensorsFile::Entry entry, file.Find(name));
+    if (const std::int64_t free = AvailableMemoryBytes(); entry.bytes > free) {
+      return Invalid(name, ": ", DTypeText(entry.dtype), " ", ShapeText(entry.shape), " needs ",
+                     entry.bytes, " bytes of memory, and ", free, " are free");
+    }
     const MutableTensorView tensor = Make(entry.dtype, entry.shape);
     EXPERTD_RETURN_IF_ERROR(file.Read(entry, 0, tensor.bytes));
     return AsConst(tensor);

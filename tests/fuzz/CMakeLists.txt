@@ -5,8 +5,9 @@ function(add_fuzzer target library)
   target_link_options(${target} PRIVATE -fsanitize=fuzzer)
 endfunction()
 
-add_fuzzer(expertd_checkpoint_fuzzer expertd_checkpoint checkpoint_examples.cc checkpoint_fuzzer.cc)
-add_fuzzer(expertd_request_fuzzer expertd_rpc request_fuzzer.cc)
+add_fuzzer(expertd_checkpoint_fuzzer expertd_checkpoint
+  checkpoint_examples.cc checkpoint_fuzzer.cc)
+add_fuzzer(expertd_request_fuzzer expertd_rpc request_examples.cc request_fuzzer.cc)
 
 # The project's own branches guide the fuzzers; those of inlined libraries would only slow them.
 if(EXPERTD_SANITIZE MATCHES address)

@@ -1,0 +1,23 @@
+// Requests of every kind, to a few tiny models, for a fuzzer to begin from.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "expertd/v1/expertd.pb.h"
+#include "tests/fuzz/fuzzing.h"
+
+namespace expertd {
+
+// An input is a byte of options, a byte that sizes the slices, and the message.
+inline constexpr int kPrefixBytes = 2;
+
+v1::DescribeResponse ModelOf(std::uint8_t bits);
+
+// Whether the message is a ModelInferRequest, and not a ForwardRequest.
+constexpr bool IsInfer(std::uint8_t bits) { return (bits & 16) != 0; }
+
+// Unless `valid`, a tensor may have a wrong size.
+std::string ExampleRequest(Dice& dice, bool valid);
+
+}  // namespace expertd

@@ -39,7 +39,8 @@ function(speed_up_sanitized_build)
   # Unoptimised, the kernels and the conversions would make every call slow.
   target_compile_options(expertd_cpu PRIVATE -O2 -fno-sanitize=all)
   set_source_files_properties(tensor/dtype.cc DIRECTORY tensor PROPERTIES
-    COMPILE_OPTIONS "-O2;-fno-sanitize-coverage=inline-8bit-counters,pc-table,trace-cmp"
+    COMPILE_OPTIONS
+      "-O2;-fno-sanitize-coverage=inline-8bit-counters,pc-table,trace-cmp;-Qunused-arguments"
     SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 cmake_language(DEFER CALL speed_up_sanitized_build)

@@ -141,6 +141,7 @@ void Call::Try(Task task) {
 
 void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                    absl::StatusOr<Reply> reply) {
+  const absl::Status status = reply.status();
   {
     const std::lock_guard lock(mutex_);
     if (!attempts_.contains(attempt)) return;
@@ -150,12 +151,12 @@ void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
     }
     attempts_.erase(attempt);
   }
-  if (reply.ok()) return Deliver(*attempt);
+  if (status.ok()) return Deliver(*attempt);
   for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
   Task task = attempt->task;
   task.first_attempt = false;
   task.failed_on = &attempt->leases[shard].peer();
-  OnFailed(std::move(task), reply.status());
+  OnFailed(std::move(task), status);
 }
 
 void Call::Deliver(const Attempt& attempt) {

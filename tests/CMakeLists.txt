@@ -47,3 +47,5 @@ target_link_libraries(expertd_service_tests
 # Again with threads that poll, as they do beside a GPU.
 add_test(NAME ServiceWhilePolling COMMAND expertd_service_tests --gtest_filter=-*/cuda)
 set_tests_properties(ServiceWhilePolling PROPERTIES ENVIRONMENT EXPERTD_POLL=1 TIMEOUT 300)
+
+add_subdirectory(fuzz)

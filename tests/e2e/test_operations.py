@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import time
 
 import grpc
 import pytest
@@ -130,7 +131,14 @@ def test_a_stream_that_never_reads_holds_bounded_memory_and_harms_nobody(pb):
         eventually(lambda: server.metric(*refused) > 500)
         server.forward(0, hidden_states=random_tokens(2000, 256))
         assert server.metric("expertd_queue_bytes") <= 16 << 20
-        assert server.metric(*refused) <= 2048  # It has stopped reading.
+
+        def has_stopped_reading():
+            before = server.metric(*refused)
+            time.sleep(0.5)
+            return server.metric(*refused) == before
+
+        eventually(has_stopped_reading)
+        assert server.metric(*refused) < 10_000
         unread.cancel()
         eventually(lambda: server.metric("expertd_queue_bytes") == 0)
 

@@ -7,6 +7,6 @@ target_link_libraries(expertd_client PRIVATE expertd_net expertd_proto)
 
 add_executable(expertctl
   expertctl/commands.cc expertctl/load.cc expertctl/load_inputs.cc expertctl/load_report.cc
-  expertctl/main.cc)
+  expertctl/main.cc expertctl/strip.cc)
 target_link_libraries(expertctl
-  PRIVATE expertd_client expertd_program expertd_tensor absl::str_format absl::time)
+  PRIVATE expertd_checkpoint expertd_client expertd_program absl::str_format absl::time)

@@ -110,19 +110,29 @@ absl::Status SafetensorsFile::ReadAt(std::int64_t offset, std::span<std::byte> o
   return absl::OkStatus();
 }
 
-absl::Status WriteSafetensors(const std::filesystem::path& path,
-                              const std::map<std::string, TensorView>& tensors) {
+std::string SafetensorsHeader(const TensorList& tensors) {
   auto header = nlohmann::json::object();
-  std::size_t offset = 0;
+  std::int64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    header[name] = {{"dtype", NameOf(tensor.dtype)},
-                    {"shape", tensor.shape},
-                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-    offset += tensor.bytes.size();
+    header[name] = {{"dtype", tensor.dtype},
+                    {"shape", tensor.entry.shape},
+                    {"data_offsets", {offset, offset + tensor.entry.bytes}}};
+    offset += tensor.entry.bytes;
   }
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');  // Aligns the data, as other writers do.
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
+  return std::string(length.data(), length.size()) + text;
+}
+
+absl::Status WriteSafetensors(const std::filesystem::path& path,
+                              const std::map<std::string, TensorView>& tensors) {
+  TensorList list;
+  for (const auto& [name, tensor] : tensors) {
+    list.push_back(
+        {name,
+         {DTypeText(tensor.dtype), {.shape = tensor.shape, .bytes = std::ssize(tensor.bytes)}}});
+  }
 
   // Renaming onto a link, a pipe or a device would replace it, so those are written through.
   std::error_code error;
@@ -130,7 +140,7 @@ absl::Status WriteSafetensors(const std::filesystem::path& path,
   const bool replace = !exists(existing) || is_regular_file(existing);
   const std::string draft = replace ? absl::StrCat(path.string(), ".", getpid()) : path.string();
   std::ofstream file(draft, std::ios::binary);
-  file.write(length.data(), length.size()) << text;
+  file << SafetensorsHeader(list);
   for (const auto& [name, tensor] : tensors) {
     file.write(reinterpret_cast<const char*>(tensor.bytes.data()), std::ssize(tensor.bytes));
   }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,10 +27,16 @@ class SafetensorsFile {
     std::int64_t offset = 0;  // From the start of the file.
     std::int64_t bytes = 0;
   };
+  // A tensor as the header has it, of any dtype. `entry.dtype` is not set.
+  struct Listed {
+    std::string dtype;
+    Entry entry;
+  };
 
   static absl::StatusOr<SafetensorsFile> Open(const std::filesystem::path& path);
 
   std::vector<std::string> Names() const;
+  const std::map<std::string, Listed>& listed() const { return tensors_; }
 
   // Fails if the tensor is absent, has a dtype that expertd lacks, or is not as large as its shape.
   absl::StatusOr<Entry> Find(const std::string& name) const;
@@ -41,10 +48,6 @@ class SafetensorsFile {
   struct Closer {
     void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
   };
-  struct Listed {
-    std::string dtype;
-    Entry entry;
-  };
 
   SafetensorsFile() = default;
   absl::Status ReadHeader();
@@ -54,6 +57,11 @@ class SafetensorsFile {
   std::unique_ptr<std::FILE, Closer> file_;
   std::map<std::string, Listed> tensors_;
 };
+
+using TensorList = std::vector<std::pair<std::string, SafetensorsFile::Listed>>;
+
+// All that comes before the data, in a file that holds these tensors in this order.
+std::string SafetensorsHeader(const TensorList& tensors);
 
 // Replaces `path` only once the whole file is written.
 absl::Status WriteSafetensors(const std::filesystem::path& path,

@@ -10,6 +10,7 @@
 #include "base/program.h"
 #include "base/status.h"
 #include "client/expertctl/commands.h"
+#include "client/expertctl/strip.h"
 #include "tensor/dtype.h"
 
 ABSL_FLAG(std::string, target, expertd::ClientOptions().target,
@@ -66,7 +67,9 @@ constexpr const char* kUsage = R"(Calls an expertd server.
   expertctl forward [--target=HOST:PORT] --layer=L --input=IN --output=OUT
       Runs one layer over a file of hidden states [..., H].
   expertctl load [--target=HOST:PORT] [--callers=N] [--tokens=T] [--walk] [--rate=R]
-      Sends random calls, and prints their throughput and latency.)";
+      Sends random calls, and prints their throughput and latency.
+  expertctl strip MODEL OUT
+      Copies a checkpoint to the new folder OUT without its MoE blocks, for callers to load.)";
 
 absl::Status Forward(const ClientOptions& connection) {
   const absl::optional<int> layer = absl::GetFlag(FLAGS_layer);
@@ -115,8 +118,12 @@ absl::Status Load(const ClientOptions& connection) {
 }
 
 absl::Status RunCommand(const std::vector<std::string>& arguments) {
-  if (arguments.size() > 1) return Invalid("unexpected argument '", arguments[1], "'; see --help");
   const std::string command = arguments.empty() ? "" : arguments[0];
+  if (command == "strip") {
+    if (arguments.size() != 3) return Invalid("strip needs MODEL and OUT; see --help");
+    return StripCommand(arguments[1], arguments[2], std::cout);
+  }
+  if (arguments.size() > 1) return Invalid("unexpected argument '", arguments[1], "'; see --help");
   const ClientOptions connection = {
       .target = absl::GetFlag(FLAGS_target),
       .timeout = absl::ToChronoMilliseconds(absl::GetFlag(FLAGS_timeout)),
@@ -129,7 +136,8 @@ absl::Status RunCommand(const std::vector<std::string>& arguments) {
   if (command == "describe") return DescribeCommand(connection, std::cout);
   if (command == "forward") return Forward(connection);
   if (command == "load") return Load(connection);
-  return Invalid("expected the command describe, forward or load, got '", command, "'; see --help");
+  return Invalid("expected the command describe, forward, load or strip, got '", command,
+                 "'; see --help");
 }
 
 }  // namespace

@@ -75,6 +75,11 @@ absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
 absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(const Json json, ReadConfigFile(directory));
   Config whole(json);
+  if (whole.Has(kStrippedKey)) {
+    return Invalid(directory.string(),
+                   " is a stripped checkpoint, which is for callers and has no ",
+                   "experts; use the whole one that it was made from");
+  }
   Json text_json = whole.Get("text_config", json);
   if (whole.Has("model_type")) text_json.emplace("model_type", whole.Get("model_type", ""));
   Config text(text_json);
@@ -90,9 +95,11 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(*store, TensorStore::Open(directory));
   EXPERTD_ASSIGN_OR_RETURN(auto matrices, LocateMatrices(*architecture, *fp8_block, *store));
   DeduceTypes(matrices, architecture->spec);
+  std::set<std::string> names = TensorsOfBlocks(*architecture, *store);
   return Model{.family = architecture->family,
                .weights = std::make_unique<CheckpointWeights>(*architecture, std::move(store),
-                                                              std::move(matrices))};
+                                                              std::move(matrices)),
+               .tensor_names = std::move(names)};
 }
 
 }  // namespace expertd

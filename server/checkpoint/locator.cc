@@ -46,6 +46,18 @@ class LayerLocator {
     return other.ok() ? other : matrices;
   }
 
+  std::vector<std::string> TensorsOfBlock() const {
+    // With no name of its own, the block shares the layer's with attention.
+    const bool named = block_name_ != layer_name_;
+    std::vector<std::string> names;
+    for (const std::string& prefix :
+         {layer_name_ + "shared_mlp.", block_name_ + (named ? "" : "experts."),
+          layer_name_ + "router."}) {
+      std::ranges::move(store_.NamesStartingWith(prefix), std::back_inserter(names));
+    }
+    return names;
+  }
+
  private:
   const LayerSpec& spec() const { return architecture_.spec; }
 
@@ -69,18 +81,6 @@ class LayerLocator {
       }
     }
     return std::nullopt;
-  }
-
-  std::vector<std::string> TensorsOfBlock() const {
-    // With no name of its own, the block shares the layer's with attention.
-    const bool named = block_name_ != layer_name_;
-    std::vector<std::string> names;
-    for (const std::string& prefix :
-         {layer_name_ + "shared_mlp.", block_name_ + (named ? "" : "experts."),
-          layer_name_ + "router."}) {
-      std::ranges::move(store_.NamesStartingWith(prefix), std::back_inserter(names));
-    }
-    return names;
   }
 
   // config.json does not always declare them.
@@ -229,6 +229,15 @@ absl::StatusOr<StoredMatrices> LocateMatrices(const Architecture& architecture,
     all.merge(matrices);
   }
   return all;
+}
+
+std::set<std::string> TensorsOfBlocks(const Architecture& architecture, TensorStore& store) {
+  std::set<std::string> names;
+  for (const int layer : architecture.layers) {
+    std::ranges::move(LayerLocator(architecture, std::nullopt, store, layer).TensorsOfBlock(),
+                      std::inserter(names, names.end()));
+  }
+  return names;
 }
 
 }  // namespace expertd

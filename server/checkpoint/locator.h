@@ -3,6 +3,8 @@
 
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/families.h"
@@ -17,5 +19,8 @@ using StoredMatrices = std::map<MatrixId, StoredMatrix>;
 absl::StatusOr<StoredMatrices> LocateMatrices(const Architecture& architecture,
                                               std::optional<MatrixShape> fp8_block,
                                               TensorStore& store);
+
+// The names of all the tensors in the MoE blocks.
+std::set<std::string> TensorsOfBlocks(const Architecture& architecture, TensorStore& store);
 
 }  // namespace expertd

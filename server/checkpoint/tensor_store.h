@@ -23,6 +23,8 @@ class TensorStore {
 
   bool Has(const std::string& name) const { return shard_of_tensor_.contains(name); }
   std::vector<std::string> NamesStartingWith(const std::string& prefix) const;
+  // Each tensor's file, relative to the checkpoint's folder.
+  const std::map<std::string, std::string>& shard_of_tensor() const { return shard_of_tensor_; }
 
   // Opens the tensor's shard if need be. Shards that hold nothing asked for may be absent.
   absl::StatusOr<Tensor> Find(const std::string& name);

@@ -31,6 +31,17 @@ def refusal(program, *arguments):
     return result.stderr
 
 
+def strip(model, out):
+    result = run("expertctl", "strip", model, out)
+    assert result.returncode == 0, result.stderr
+    return Path(out)
+
+
+def peak_bytes(pid):
+    """The most memory that the process has had resident."""
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

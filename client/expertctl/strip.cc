@@ -1,0 +1,165 @@
+#include "client/expertctl/strip.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <fstream>
+#include <functional>
+#include <iterator>
+#include <numeric>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "server/checkpoint/checkpoint.h"
+#include "server/checkpoint/fingerprint.h"
+#include "server/checkpoint/tensor_store.h"
+
+namespace expertd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kChunkBytes = 4 << 20;
+// Several times the largest tokenizer.
+constexpr std::uintmax_t kMostSmallFileBytes = 128 << 20;
+constexpr std::array kWeightEndings = {".safetensors", ".index.json", ".bin",     ".pt",  ".pth",
+                                       ".gguf",        ".h5",         ".msgpack", ".onnx"};
+
+volatile std::sig_atomic_t interrupted = 0;
+
+absl::Status ErrnoAbout(const fs::path& path) {
+  return Invalid(path.string(), ": ", std::generic_category().message(errno));
+}
+
+using Append = std::function<absl::Status(std::span<const std::byte>)>;
+
+// Once this succeeds, what `fill` appended is on the disk.
+absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(Append)>& fill) {
+  std::FILE* file = std::fopen(path.c_str(), "wbxe");
+  if (file == nullptr) return ErrnoAbout(path);
+  const absl::Cleanup close = [&] { static_cast<void>(std::fclose(file)); };
+  EXPERTD_RETURN_IF_ERROR(fill([&](std::span<const std::byte> bytes) {
+    if (interrupted != 0) return absl::CancelledError("interrupted");
+    const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
+    return written ? absl::OkStatus() : ErrnoAbout(path);
+  }));
+  return std::fflush(file) == 0 && fsync(fileno(file)) == 0 ? absl::OkStatus() : ErrnoAbout(path);
+}
+
+// The tokenizer and the like, relative to `model`.
+std::vector<fs::path> SmallFiles(const fs::path& model, std::ostream& out) {
+  std::vector<fs::path> files;
+  for (auto it = fs::recursive_directory_iterator(model); it != end(it); ++it) {
+    const std::string name = it->path().filename();
+    const auto ends_with = [&](const char* ending) { return name.ends_with(ending); };
+    if (name.starts_with('.')) {
+      it.disable_recursion_pending();
+    } else if (it->is_directory() || std::ranges::any_of(kWeightEndings, ends_with)) {
+      continue;
+    } else if (it->file_size() > kMostSmallFileBytes) {
+      out << "left out " << OneLine(it->path().string()) << ", which is large\n";
+    } else {
+      files.push_back(it->path().lexically_relative(model));
+    }
+  }
+  return files;
+}
+
+absl::Status CopySmallFile(const fs::path& model, const fs::path& name, const fs::path& draft,
+                           const std::string& fingerprint) {
+  std::ifstream file(model / name, std::ios::binary);
+  if (!file) return ErrnoAbout(model / name);
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  // As text, since Python's Infinity and the order of keys would not survive parsing.
+  if (name == "config.json") {
+    text.insert(text.find('{') + 1,
+                absl::StrFormat("\n  \"%s\": \"%s\",", kStrippedKey, fingerprint));
+  }
+  fs::create_directories((draft / name).parent_path());
+  return WriteFile(draft / name,
+                   [&](const Append& append) { return append(std::as_bytes(std::span(text))); });
+}
+
+// Gathers the tensors that are not `held` from all the shards into the one file `path`.
+absl::Status CopyTensors(const fs::path& model, const std::set<std::string>& held,
+                         const fs::path& path) {
+  EXPERTD_ASSIGN_OR_RETURN(const TensorStore store, TensorStore::Open(model));
+  std::map<std::string, SafetensorsFile> shards;
+  TensorList kept;
+  for (const auto& [name, shard] : store.shard_of_tensor()) {
+    if (held.contains(name)) continue;
+    if (!shards.contains(shard)) {
+      EXPERTD_ASSIGN_OR_RETURN(auto file, SafetensorsFile::Open(model / shard));
+      shards.emplace(shard, std::move(file));
+    }
+    const auto& listed = shards.at(shard).listed();
+    if (!listed.contains(name)) {
+      return Invalid((model / shard).string(), ": the tensor ", name, " is missing");
+    }
+    kept.emplace_back(name, listed.at(name));
+  }
+  // The format allows no padding, and this order aligns every tensor for its dtype.
+  std::ranges::stable_sort(kept, std::greater(), [](const auto& tensor) {
+    return std::gcd(tensor.second.entry.bytes, 8);
+  });
+
+  return WriteFile(path, [&](const Append& append) {
+    const std::string header = SafetensorsHeader(kept);
+    EXPERTD_RETURN_IF_ERROR(append(std::as_bytes(std::span(header))));
+    std::vector<std::byte> buffer(kChunkBytes);
+    for (const auto& [name, tensor] : kept) {
+      const SafetensorsFile& shard = shards.at(store.shard_of_tensor().at(name));
+      for (std::int64_t offset = 0; offset < tensor.entry.bytes; offset += kChunkBytes) {
+        const auto chunk =
+            std::span(buffer).first(std::min(kChunkBytes, tensor.entry.bytes - offset));
+        EXPERTD_RETURN_IF_ERROR(shard.Read(tensor.entry, offset, chunk));
+        EXPERTD_RETURN_IF_ERROR(append(chunk));
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+absl::Status StripCommand(const fs::path& model, const fs::path& destination, std::ostream& out) {
+  if (destination.empty()) return Invalid("OUT is empty; see --help");
+  const fs::path folder = destination.has_filename() ? destination : destination.parent_path();
+  if (fs::exists(fs::symlink_status(folder))) {
+    return Invalid(folder.string(), " already exists; OUT must be a new folder");
+  }
+  EXPERTD_ASSIGN_OR_RETURN(const Model whole, OpenCheckpoint(model));
+  EXPERTD_ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(*whole.weights));
+  const std::vector<fs::path> small_files = SmallFiles(model, out);
+
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    const auto before = std::signal(number, [](int /*number*/) { interrupted = 1; });
+    if (before == SIG_IGN) static_cast<void>(std::signal(number, SIG_IGN));  // As under nohup.
+  }
+  const fs::path draft = absl::StrCat(folder.string(), ".partial-", getpid());
+  if (mkdir(draft.c_str(), ACCESSPERMS) != 0) return ErrnoAbout(folder);
+  const absl::Cleanup discard = [&] {
+    std::error_code ignored;
+    fs::remove_all(draft, ignored);
+  };
+  for (const fs::path& name : small_files) {
+    EXPERTD_RETURN_IF_ERROR(CopySmallFile(model, name, draft, fingerprint));
+  }
+  const fs::path weights = "model.safetensors";
+  EXPERTD_RETURN_IF_ERROR(CopyTensors(model, whole.tensor_names, draft / weights));
+  // This fails if anything but an empty folder has taken the name meanwhile.
+  if (std::rename(draft.c_str(), folder.c_str()) != 0) return ErrnoAbout(folder);
+  out << absl::StrFormat("wrote %s: %.1f MB of weights, for servers with the fingerprint %s\n",
+                         OneLine(folder.string()),
+                         static_cast<double>(fs::file_size(folder / weights)) / 1e6, fingerprint);
+  return absl::OkStatus();
+}
+
+}  // namespace expertd

@@ -140,13 +140,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path):
-    family, pattern, quantize, quantization_config, held = CASES[case]
-    exact, quantized = tmp_path / "exact", tmp_path / "quantized"
-    # These keep FP8 only if the up matrix begins with a block.
-    widths = {"stacked": {"moe_intermediate_size": 256}, "transposed": {"intermediate_size": 256}}
-    random_model(family, **widths.get(case, {})).save_pretrained(exact)
+def quantize_checkpoint(model, folder, pattern, quantize, quantization_config):
+    """Saves the model twice: as the values that the quantised tensors stand for, and quantised."""
+    exact, quantized = folder / "exact", folder / "quantized"
+    model.save_pretrained(exact)
     shutil.copytree(exact, quantized)
     values = {}
 
@@ -162,5 +159,15 @@ def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path)
     assert values
     edit_config(quantized, quantization_config=quantization_config)
     edit_tensors(exact, lambda tensors: tensors.update(values))
+    return exact, quantized
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path):
+    family, pattern, quantize, config, held = CASES[case]
+    # These keep FP8 only if the up matrix begins with a block.
+    widths = {"stacked": {"moe_intermediate_size": 256}, "transposed": {"intermediate_size": 256}}
+    model = random_model(family, **widths.get(case, {}))
+    exact, quantized = quantize_checkpoint(model, tmp_path, pattern, quantize, config)
     block = moe_block(load_oracle(exact), 1)
     assert check_checkpoint(quantized, device, block)["formats"] == held

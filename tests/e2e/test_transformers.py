@@ -1,0 +1,280 @@
+"""expertd.from_pretrained against local transformers. `pytest -s` shows the large test's text."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
+from oracle import worst_row
+from programs import BIN, ROOT, Server, strip
+from test_families import TEXT_ONLY
+from test_formats import CASES, FP8_BLOCK, fp8, quantize_checkpoint
+
+import expertd
+
+TOKENS = torch.randint(3, 32, (2, 9), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def serve(folder, *flags):
+    return Server(f"--model={folder}", "--device=cpu", *flags)
+
+
+def load(folder, target, **kwargs):
+    """In FP32. Fails if transformers has anything to say, or leaves any weight unset."""
+    warnings = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = warnings.append
+    transformers.logging.add_handler(handler)
+    try:
+        model, report = expertd.from_pretrained(
+            folder, target, dtype=torch.float32, output_loading_info=True, **kwargs
+        )
+    finally:
+        transformers.logging.get_logger().removeHandler(handler)
+    assert not [record.getMessage() for record in warnings]
+    assert not any(report.values()), report
+    assert not [name for name in model.state_dict() if re.search("expert|router|shared_mlp", name)]
+    return model
+
+
+def check_logits(remote, local, tokens=TOKENS):
+    """Gives the worst row's error. Any rounding can send a near tie to another expert, so each
+    local router's input is held to the remote one's and then replaced by it."""
+    inputs = {}
+
+    def record(module, args):
+        inputs[module] = args[0]
+
+    def follow(module, args):
+        sent = inputs.pop(twins[module])
+        worst_row(sent, args[0])
+        return sent.bfloat16().float()
+
+    twins = {
+        local.get_submodule(path): module
+        for path, module in remote.named_modules()
+        if type(module).__name__ in ("RemoteBlock", "RemotePairBlock", "DeferredRouter")
+    }
+    hooks = [module.register_forward_pre_hook(record) for module in twins.values()]
+    hooks += [module.register_forward_pre_hook(follow) for module in twins]
+    actual, expected = (model(tokens, use_cache=False).logits for model in (remote, local))
+    for hook in hooks:
+        hook.remove()
+    assert twins
+    assert not inputs
+    return worst_row(actual.flatten(0, 1), expected.flatten(0, 1))
+
+
+def check_whole_and_stripped(folder, local, **kwargs):
+    with serve(folder) as server:
+        whole = load(folder, server.target, **kwargs)
+        stripped = load(strip(folder, f"{folder}-stripped"), server.target, **kwargs)
+        assert type(whole) is type(stripped) is type(local)
+        check_logits(whole, local)
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        first, second = (model.generate(TOKENS, **options).logits for model in (whole, stripped))
+        assert torch.equal(torch.stack(first), torch.stack(second))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *TEXT_ONLY])
+def test_a_family_agrees_whole_and_stripped(family, tmp_path):
+    hybrid = family.startswith(("qwen3_5", "qwen3_next"))  # Their caches need a layer of attention.
+    options = {"layer_types": ["linear_attention", "full_attention"]} if hybrid else {}
+    random_model(family, **options).save_pretrained(tmp_path / "model", max_shard_size="2MB")
+    check_whole_and_stripped(tmp_path / "model", load_oracle(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("case", ["block", "channel", "tensor", "stacked", "mxfp4", "mxfp4-packed"])
+def test_quantised_experts_need_no_quantiser(case, tmp_path):
+    family, pattern, quantize, config, _ = CASES[case]
+    exact, quantized = quantize_checkpoint(random_model(family), tmp_path, pattern, quantize, config)
+    check_whole_and_stripped(quantized, load_oracle(exact))
+
+
+def test_fp8_attention_is_left_to_transformers(tmp_path):
+    model = random_model("qwen3_moe", hidden_size=256, intermediate_size=128)
+    exact, quantized = quantize_checkpoint(
+        model, tmp_path, r"_proj\.weight$", fp8((128, 128)), FP8_BLOCK
+    )
+    widen = transformers.FineGrainedFP8Config(dequantize=True)
+    with pytest.warns(UserWarning, match="quantization_config"):
+        check_whole_and_stripped(quantized, load_oracle(exact), quantization_config=widen)
+    edit_config(quantized, quantization_config=FP8_BLOCK | {"quant_method": "modelopt"})
+    with serve(quantized) as server, pytest.raises(ValueError, match="cannot read the format"):
+        expertd.from_pretrained(quantized, server.target)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """A checkpoint, and its server's address."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    random_model("mixtral").save_pretrained(folder)
+    with serve(folder) as server:
+        yield folder, server.target
+
+
+def test_it_works_by_name_in_the_checkpoints_dtype_and_changes_no_other_model(mixtral, tmp_path):
+    folder, target = mixtral
+    before = load_oracle(folder)
+    expected = before(TOKENS).logits
+    shutil.copytree(folder, tmp_path / "models--some--name/snapshots" / ("0" * 40))
+    hub = {"cache_dir": tmp_path, "revision": "0" * 40, "local_files_only": True}
+    model = expertd.from_pretrained("some/name", target=expertd.Client(target), **hub)
+    assert model(TOKENS).logits.dtype == torch.bfloat16
+    assert model.generate(TOKENS, min_new_tokens=4, max_new_tokens=4, num_beams=2).shape == (2, 13)
+    after = load_oracle(folder)
+    assert not after._keys_to_ignore_on_load_unexpected
+    assert torch.equal(after(TOKENS).logits, expected)
+    assert torch.equal(before(TOKENS).logits, expected)
+
+
+def test_no_expert_weight_is_ever_allocated(mixtral):
+    devices = {"experts": set(), "others": set()}
+
+    def record(module, _name, parameter):
+        devices["experts" if "Experts" in type(module).__name__ else "others"].add(parameter.device)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(record):
+        load(*mixtral)
+    assert devices["experts"] == {torch.device("meta")}
+    assert torch.device("cpu") in devices["others"]
+
+
+def test_a_saved_remote_model_is_a_stripped_checkpoint(mixtral, tmp_path):
+    model = load(*mixtral)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path, mixtral[1])(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_fine_tune_of_the_same_shape_is_refused(mixtral, tmp_path):
+    folder, target = mixtral
+    tuned = shutil.copytree(folder, tmp_path / "tuned")
+    edit_tensors(tuned, lambda t: t["model.layers.1.block_sparse_moe.experts.7.w2.weight"].mul_(2))
+    for checkpoint in (tuned, strip(tuned, tmp_path / "stripped")):
+        for server in (target, expertd.Client(target)):
+            with pytest.raises((expertd.Error, ValueError), match="fingerprint"):
+                expertd.from_pretrained(checkpoint, server)
+
+
+def test_servers_must_hold_every_layer_and_expert_between_them(mixtral):
+    folder, _ = mixtral
+    with (
+        serve(folder, "--layers=0") as first,
+        serve(folder, "--layers=1", "--experts=0-5") as low,
+        serve(folder, "--layers=1", "--experts=6-11") as high,
+    ):
+        with pytest.raises(ValueError, match=r"holds the layers \[1\]"):
+            expertd.from_pretrained(folder, first.target)
+        with pytest.raises(ValueError, match="only 6 of a layer's 12 experts"):
+            expertd.from_pretrained(folder, f"{first.target},{low.target}")
+        model = load(folder, f"{first.target},{low.target},{high.target}")
+        check_logits(model, load_oracle(folder))
+
+
+def test_the_config_may_change_only_outside_the_blocks(mixtral):
+    assert load(*mixtral, sliding_window=4).config.sliding_window == 4
+    for change in ({"num_experts_per_tok": 2}, {"hidden_act": "gelu"}, {"num_local_experts": 4}):
+        with pytest.raises(ValueError, match="servers run the checkpoint's own"):
+            load(*mixtral, **change)
+        with pytest.raises(ValueError, match="servers run the checkpoint's own"):
+            load(*mixtral, config=transformers.AutoConfig.from_pretrained(mixtral[0], **change))
+
+
+def test_router_logits_are_refused_unless_only_the_checkpoint_asks(mixtral, tmp_path):
+    folder, target = mixtral
+    with pytest.raises(NotImplementedError, match="output_router_logits"):
+        load(folder, target)(TOKENS, output_router_logits=True)
+    with pytest.raises(NotImplementedError, match="output_router_logits"):
+        load(folder, target, output_router_logits=True)(TOKENS)
+    edit_config(shutil.copytree(folder, tmp_path / "copy"), output_router_logits=True)
+    assert load(tmp_path / "copy", target)(TOKENS).aux_loss is None
+
+
+def test_a_forward_pass_may_track_gradients_but_a_backward_pass_is_refused(mixtral):
+    model = load(*mixtral)
+    expected = model(TOKENS).logits
+    with torch.enable_grad():
+        output = model(TOKENS, labels=TOKENS)
+    assert torch.equal(output.logits, expected)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        output.loss.backward()
+
+
+def test_a_compiled_layer_still_calls_the_server(mixtral):
+    model = load(*mixtral)
+    expected = model(TOKENS, use_cache=False).logits
+    model.model.layers[1].compile(backend="eager")
+    assert torch.equal(model(TOKENS, use_cache=False).logits, expected)
+
+
+def test_the_benchmark_runs():
+    sizes = ["--num_hidden_layers=2", "--vocab_size=256", "--hidden_size=64", "--head_dim=16"]
+    sizes += ["--moe_intermediate_size=32", "--num_experts=16", "--prompt=4", "--steps=4"]
+    script = [sys.executable, ROOT / "bench/generate.py", f"--expertd={BIN}/expertd"]
+    table = subprocess.check_output([*script, "--device=cpu", *sizes], text=True)
+    rows = [line.split() for line in table.splitlines() if "remote" in line]
+    assert [row[0] for row in rows] == ["1", "32"]
+    assert all(float(row[5]) < 0.02 for row in rows), table
+
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GENERATE = """
+import json, re, sys, torch, transformers, expertd
+name, target, dtype = sys.argv[1:]
+peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+chat = [{"role": "user", "content": "In two sentences, why is the sky blue?"}]
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+before = peak()
+if target:
+    model = expertd.from_pretrained(name, target=target, dtype=dtype)
+else:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+ids = model.generate(**prompt, max_new_tokens=80, do_sample=False)[0]
+text = tokenizer.decode(ids[prompt.input_ids.shape[1] :], skip_special_tokens=True)
+print(json.dumps({"ids": ids.tolist(), "text": text, "before": before, "peak": peak()}))
+"""
+
+
+@pytest.mark.skipif("EXPERTD_LARGE_TESTS" not in os.environ, reason="EXPERTD_LARGE_TESTS is not set")
+def test_a_trained_model_generates_the_same_text_in_less_memory(device, tmp_path):
+    def generate(label, name, target, dtype):
+        command = [sys.executable, "-c", GENERATE, name, target, dtype]
+        run = json.loads(subprocess.check_output(command))
+        print(f"\n{label}, {dtype}: {run['before']} MiB, then {run['peak']} MiB: {run['text']}")
+        return run
+
+    folder = huggingface_hub.snapshot_download(GRANITE)
+    small = strip(folder, tmp_path / "stripped")
+    with Server(f"--model={folder}", f"--device={device}") as server:
+        for dtype in ("bfloat16", "float32"):
+            local = generate("local", GRANITE, "", dtype)
+            whole = generate("remote", GRANITE, server.target, dtype)
+            stripped = generate("stripped", small, server.target, dtype)
+            assert whole["ids"] == stripped["ids"]
+            assert max(whole["peak"], stripped["peak"]) < local["peak"] / 2
+        # Only in FP32: in BF16, transformers rounds the routers' logits and picks other experts.
+        assert whole["ids"] == local["ids"]
+
+        remote, oracle = load(small, server.target), load_oracle(folder)
+        tokens = torch.tensor([local["ids"]])
+        actual, expected = remote(tokens).logits[0], oracle(tokens).logits[0]
+        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+        same = int((actual.argmax(-1) == expected.argmax(-1)).sum())
+        print(f"{len(errors)} rows, {same} with the same top token")
+        print(f"median error {errors.median():.4f}, worst {errors.max():.4f}")
+        print(f"with the same routes, worst {check_logits(remote, oracle, tokens):.4f}")

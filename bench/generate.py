@@ -19,11 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import expertd
 import torch
 import transformers
 from safetensors.torch import save_file
-
-import expertd
 
 QWEN3_30B_A3B = {
     "num_hidden_layers": 8,
@@ -159,7 +158,9 @@ def main() -> None:
             log(f"expertd is ready on {expertd.Client(target).describe().device}")
             remote = expertd.from_pretrained(folder, target).to(flags.device)
             log("loaded the caller")
-            print("batch    experts  tokens/s  ratio  peak GiB  median error  worst error  same top-1")
+            print(
+                "batch    experts  tokens/s  ratio  peak GiB  median error  worst error  same top-1"
+            )
             for batch in flags.batches:
                 compare(local, remote, batch, flags)
     log("done")

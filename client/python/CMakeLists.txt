@@ -7,12 +7,18 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI native.cc)
 target_link_libraries(expertd_python PRIVATE expertd_base expertd_client absl::synchronization)
 target_link_options(expertd_python PRIVATE LINKER:--exclude-libs,ALL)
-install(TARGETS expertd_python DESTINATION expertd COMPONENT python EXCLUDE_FROM_ALL)
+
+nanobind_add_module(_checkpoint NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI checkpoint.cc)
+target_link_libraries(_checkpoint PRIVATE expertd_checkpoint)
+target_link_options(_checkpoint PRIVATE LINKER:--exclude-libs,ALL)
+add_dependencies(expertd_python _checkpoint)
+install(TARGETS expertd_python _checkpoint DESTINATION expertd COMPONENT python EXCLUDE_FROM_ALL)
 
 # With links to the sources beside the module, PYTHONPATH=build/python imports the package.
 set(package ${PROJECT_BINARY_DIR}/python/expertd)
 set_target_properties(expertd_python PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+set_target_properties(_checkpoint PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS expertd/*.py)
 foreach(source ${sources})

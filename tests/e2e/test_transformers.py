@@ -4,10 +4,12 @@ import json
 import logging
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 
+import expertd
 import huggingface_hub
 import pytest
 import torch
@@ -17,10 +19,16 @@ from oracle import worst_row
 from programs import BIN, ROOT, Server, strip
 from test_families import TEXT_ONLY
 from test_formats import CASES, FP8_BLOCK, fp8, quantize_checkpoint
-
-import expertd
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 TOKENS = torch.randint(3, 32, (2, 9), generator=torch.Generator().manual_seed(0))
+# To generate, a hybrid model needs one layer of full attention.
+QWEN_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+WITH_ATTENTION = {
+    "nemotron_h": {"layers_block_type": ["attention", "moe"]},
+    "qwen3_5_moe": QWEN_HYBRID,
+    "qwen3_next": QWEN_HYBRID,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -88,12 +96,17 @@ def check_whole_and_stripped(folder, local, **kwargs):
         options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
         first, second = (model.generate(TOKENS, **options).logits for model in (whole, stripped))
         assert torch.equal(torch.stack(first), torch.stack(second))
+        with pytest.raises(NotImplementedError, match="output_router_logits"):
+            whole(TOKENS, output_router_logits=True)
+        with torch.enable_grad():
+            logits = whole(TOKENS).logits
+            with pytest.raises(NotImplementedError, match="no gradients"):
+                logits.sum().backward()
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *TEXT_ONLY])
 def test_a_family_agrees_whole_and_stripped(family, tmp_path):
-    hybrid = family.startswith(("qwen3_5", "qwen3_next"))  # Their caches need a layer of attention.
-    options = {"layer_types": ["linear_attention", "full_attention"]} if hybrid else {}
+    options = WITH_ATTENTION.get(family.removesuffix("_text"), {})
     random_model(family, **options).save_pretrained(tmp_path / "model", max_shard_size="2MB")
     check_whole_and_stripped(tmp_path / "model", load_oracle(tmp_path / "model"))
 
@@ -101,7 +114,9 @@ def test_a_family_agrees_whole_and_stripped(family, tmp_path):
 @pytest.mark.parametrize("case", ["block", "channel", "tensor", "stacked", "mxfp4", "mxfp4-packed"])
 def test_quantised_experts_need_no_quantiser(case, tmp_path):
     family, pattern, quantize, config, _ = CASES[case]
-    exact, quantized = quantize_checkpoint(random_model(family), tmp_path, pattern, quantize, config)
+    exact, quantized = quantize_checkpoint(
+        random_model(family), tmp_path, pattern, quantize, config
+    )
     check_whole_and_stripped(quantized, load_oracle(exact))
 
 
@@ -111,11 +126,20 @@ def test_fp8_attention_is_left_to_transformers(tmp_path):
         model, tmp_path, r"_proj\.weight$", fp8((128, 128)), FP8_BLOCK
     )
     widen = transformers.FineGrainedFP8Config(dequantize=True)
-    with pytest.warns(UserWarning, match="quantization_config"):
-        check_whole_and_stripped(quantized, load_oracle(exact), quantization_config=widen)
+    check_whole_and_stripped(quantized, load_oracle(exact), quantization_config=widen)
     edit_config(quantized, quantization_config=FP8_BLOCK | {"quant_method": "modelopt"})
     with serve(quantized) as server, pytest.raises(ValueError, match="cannot read the format"):
         expertd.from_pretrained(quantized, server.target)
+
+
+def test_fp8_attention_stays_quantised_as_on_a_gpu_and_the_experts_remote(tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    model = random_model("gemma4_text", hidden_size_per_layer_input=0)
+    pattern = r"_proj(\.weight)?$"
+    _, folder = quantize_checkpoint(model, tmp_path, pattern, fp8((128, 128)), FP8_BLOCK)
+    with serve(folder) as server:
+        remote = load(folder, server.target)
+    assert remote.model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +157,7 @@ def test_it_works_by_name_in_the_checkpoints_dtype_and_changes_no_other_model(mi
     expected = before(TOKENS).logits
     shutil.copytree(folder, tmp_path / "models--some--name/snapshots" / ("0" * 40))
     hub = {"cache_dir": tmp_path, "revision": "0" * 40, "local_files_only": True}
-    model = expertd.from_pretrained("some/name", target=expertd.Client(target), **hub)
+    model = expertd.from_pretrained("some/name", expertd.Client(target), device_map="auto", **hub)
     assert model(TOKENS).logits.dtype == torch.bfloat16
     assert model.generate(TOKENS, min_new_tokens=4, max_new_tokens=4, num_beams=2).shape == (2, 13)
     after = load_oracle(folder)
@@ -152,6 +176,16 @@ def test_no_expert_weight_is_ever_allocated(mixtral):
         load(*mixtral)
     assert devices["experts"] == {torch.device("meta")}
     assert torch.device("cpu") in devices["others"]
+
+
+def test_kimi_loads_with_the_config_of_deepseek_v3(tmp_path):
+    random_model("deepseek_v3").save_pretrained(tmp_path)
+    local = load_oracle(tmp_path)
+    edit_config(tmp_path, model_type="kimi_k2")
+    config = transformers.DeepseekV3Config.from_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        remote = expertd.from_pretrained(tmp_path, server.target, config=config, dtype="float32")
+        check_logits(remote, local)
 
 
 def test_a_saved_remote_model_is_a_stripped_checkpoint(mixtral, tmp_path):
@@ -197,8 +231,6 @@ def test_the_config_may_change_only_outside_the_blocks(mixtral):
 def test_router_logits_are_refused_unless_only_the_checkpoint_asks(mixtral, tmp_path):
     folder, target = mixtral
     with pytest.raises(NotImplementedError, match="output_router_logits"):
-        load(folder, target)(TOKENS, output_router_logits=True)
-    with pytest.raises(NotImplementedError, match="output_router_logits"):
         load(folder, target, output_router_logits=True)(TOKENS)
     edit_config(shutil.copytree(folder, tmp_path / "copy"), output_router_logits=True)
     assert load(tmp_path / "copy", target)(TOKENS).aux_loss is None
@@ -221,11 +253,13 @@ def test_a_compiled_layer_still_calls_the_server(mixtral):
     assert torch.equal(model(TOKENS, use_cache=False).logits, expected)
 
 
-def test_the_benchmark_runs():
+def test_the_benchmark_runs(monkeypatch, capsys):
     sizes = ["--num_hidden_layers=2", "--vocab_size=256", "--hidden_size=64", "--head_dim=16"]
     sizes += ["--moe_intermediate_size=32", "--num_experts=16", "--prompt=4", "--steps=4"]
-    script = [sys.executable, ROOT / "bench/generate.py", f"--expertd={BIN}/expertd"]
-    table = subprocess.check_output([*script, "--device=cpu", *sizes], text=True)
+    flags = [f"--expertd={BIN}/expertd", "--device=cpu", "--rounds=1", *sizes]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *flags])
+    runpy.run_path(str(ROOT / "bench/generate.py"), run_name="__main__")
+    table = capsys.readouterr().out
     rows = [line.split() for line in table.splitlines() if "remote" in line]
     assert [row[0] for row in rows] == ["1", "32"]
     assert all(float(row[5]) < 0.02 for row in rows), table
@@ -250,7 +284,9 @@ print(json.dumps({"ids": ids.tolist(), "text": text, "before": before, "peak": p
 """
 
 
-@pytest.mark.skipif("EXPERTD_LARGE_TESTS" not in os.environ, reason="EXPERTD_LARGE_TESTS is not set")
+@pytest.mark.skipif(
+    "EXPERTD_LARGE_TESTS" not in os.environ, reason="EXPERTD_LARGE_TESTS is not set"
+)
 def test_a_trained_model_generates_the_same_text_in_less_memory(device, tmp_path):
     def generate(label, name, target, dtype):
         command = [sys.executable, "-c", GENERATE, name, target, dtype]

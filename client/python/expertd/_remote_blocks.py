@@ -53,8 +53,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, block: RemoteBlock, x: Tensor, router_input: Tensor | None) -> Any:
-        router_input = None if router_input is None else router_input.detach()
-        return block.client.forward(block.layer, x.detach(), router_input=router_input)
+        return block.client.forward(block.layer, x, router_input=router_input)
 
     @staticmethod
     def backward(_: Any, *_gradients: Any) -> NoReturn:
@@ -84,6 +83,11 @@ def make_remote(model: nn.Module, client: Client, family: str) -> set[str]:
                 setattr(owner, name, None)  # The server adds it to the block's output.
             elif name == "router":
                 setattr(owner, name, DeferredRouter())
+            elif name == "experts":
+                # A quantiser would put local experts in the place of any module of that name.
+                delattr(owner, name)
+                owner.remote_experts = experts = RemoteExperts(client, layer)
+                setattr(owner, name, experts.forward)
             else:
-                setattr(owner, name, (RemoteExperts if name == "experts" else block)(client, layer))
+                setattr(owner, name, block(client, layer))
     return patterns

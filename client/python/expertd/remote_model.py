@@ -44,6 +44,7 @@ def from_pretrained(
     saved, config = _configs(name, hub, kwargs)
     model_class = _model_class(config)
     folder, files = _download(name, hub)
+    kwargs.pop("force_download", None)  # Once is enough.
     fingerprint = getattr(saved, _checkpoint.STRIPPED_KEY, None)
     held: Collection[str] = ()
     if fingerprint is None:
@@ -71,6 +72,7 @@ def from_pretrained(
 def _configs(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The checkpoint's config, and the one to load with. Takes what it uses out of `kwargs`."""
     given = kwargs.pop("config", None)
+    asked = kwargs.get("output_router_logits")
     if isinstance(given, transformers.PreTrainedConfig):
         saved, config = type(given).from_pretrained(name, **hub), copy.deepcopy(given)
     else:
@@ -79,7 +81,7 @@ def _configs(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[An
         changes = {key: kwargs.pop(key) for key in keys}
         config = type(saved).from_pretrained(given or name, **hub, **changes)
     # Some fine-tunes are published with this left on. It adds only the routers' training loss.
-    if getattr(saved.get_text_config(), "output_router_logits", False):
+    if getattr(saved.get_text_config(), "output_router_logits", False) and not asked:
         config.get_text_config().output_router_logits = False
     return saved, config
 

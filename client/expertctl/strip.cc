@@ -12,6 +12,7 @@
 #include <functional>
 #include <iterator>
 #include <numeric>
+#include <string_view>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -106,8 +107,8 @@ absl::Status CopyTensors(const fs::path& model, const std::set<std::string>& hel
     kept.emplace_back(name, listed.at(name));
   }
   // The format allows no padding, and this order aligns every tensor for its dtype.
-  std::ranges::stable_sort(kept, std::greater(), [](const auto& tensor) {
-    return std::gcd(tensor.second.entry.bytes, 8);
+  std::ranges::sort(kept, {}, [](const auto& tensor) {
+    return std::pair(-std::gcd(tensor.second.entry.bytes, 8), std::string_view(tensor.first));
   });
 
   return WriteFile(path, [&](const Append& append) {

@@ -268,19 +268,20 @@ def test_the_benchmark_runs(monkeypatch, capsys):
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GENERATE = """
 import json, re, sys, torch, transformers, expertd
-name, target, dtype = sys.argv[1:]
+name, target = sys.argv[1:]
 peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 chat = [{"role": "user", "content": "In two sentences, why is the sky blue?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 before = peak()
 if target:
-    model = expertd.from_pretrained(name, target=target, dtype=dtype)
+    model = expertd.from_pretrained(name, target=target)
 else:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
 ids = model.generate(**prompt, max_new_tokens=80, do_sample=False)[0]
 text = tokenizer.decode(ids[prompt.input_ids.shape[1] :], skip_special_tokens=True)
-print(json.dumps({"ids": ids.tolist(), "text": text, "before": before, "peak": peak()}))
+run = {"prompt": prompt.input_ids.tolist(), "ids": ids.tolist(), "text": text}
+print(json.dumps(run | {"before": before, "peak": peak()}))
 """
 
 
@@ -288,29 +289,33 @@ print(json.dumps({"ids": ids.tolist(), "text": text, "before": before, "peak": p
     "EXPERTD_LARGE_TESTS" not in os.environ, reason="EXPERTD_LARGE_TESTS is not set"
 )
 def test_a_trained_model_generates_the_same_text_in_less_memory(device, tmp_path):
-    def generate(label, name, target, dtype):
-        command = [sys.executable, "-c", GENERATE, name, target, dtype]
-        run = json.loads(subprocess.check_output(command))
-        print(f"\n{label}, {dtype}: {run['before']} MiB, then {run['peak']} MiB: {run['text']}")
+    def generate(label, name, target):
+        run = json.loads(subprocess.check_output([sys.executable, "-c", GENERATE, name, target]))
+        print(f"\n{label}, BF16: {run['before']} MiB, then {run['peak']} MiB: {run['text']}")
         return run
 
     folder = huggingface_hub.snapshot_download(GRANITE)
     small = strip(folder, tmp_path / "stripped")
     with Server(f"--model={folder}", f"--device={device}") as server:
-        for dtype in ("bfloat16", "float32"):
-            local = generate("local", GRANITE, "", dtype)
-            whole = generate("remote", GRANITE, server.target, dtype)
-            stripped = generate("stripped", small, server.target, dtype)
-            assert whole["ids"] == stripped["ids"]
-            assert max(whole["peak"], stripped["peak"]) < local["peak"] / 2
-        # Only in FP32: in BF16, transformers rounds the routers' logits and picks other experts.
-        assert whole["ids"] == local["ids"]
+        local = generate("local", GRANITE, "")
+        whole = generate("remote", GRANITE, server.target)
+        stripped = generate("stripped", small, server.target)
+        assert whole["ids"] == stripped["ids"]
+        assert max(whole["peak"], stripped["peak"]) < local["peak"] / 2
 
+        # In FP32, since in BF16 transformers rounds the routers' logits and picks other experts.
         remote, oracle = load(small, server.target), load_oracle(folder)
-        tokens = torch.tensor([local["ids"]])
+        prompt = torch.tensor(local["prompt"])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(small)
+        texts = []
+        for label, model in (("remote", remote), ("local", oracle)):
+            tokens = model.generate(prompt, max_new_tokens=80, do_sample=False)
+            texts.append(tokenizer.decode(tokens[0, prompt.shape[1] :]))
+            print(f"{label}, FP32: {texts[-1]}")
         actual, expected = remote(tokens).logits[0], oracle(tokens).logits[0]
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         same = int((actual.argmax(-1) == expected.argmax(-1)).sum())
         print(f"{len(errors)} rows, {same} with the same top token")
         print(f"median error {errors.median():.4f}, worst {errors.max():.4f}")
         print(f"with the same routes, worst {check_logits(remote, oracle, tokens):.4f}")
+        assert texts[0] == texts[1]

@@ -59,7 +59,8 @@ def from_pretrained(
         _check_blocks(model, model_class(saved))
         family = _check_servers(client, fingerprint, [layer for layer, *_ in local_blocks(model)])
         model._keys_to_ignore_on_load_unexpected |= make_remote(model, client, family)
-        model.get_decoder().register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+        for entry in (model, model.get_decoder()):
+            entry.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
         return model
 
     # transformers builds a model on the meta device, and then reads only the tensors that it has a
@@ -169,9 +170,9 @@ def _check_servers(client: Client, fingerprint: str, layers: list[int]) -> str:
     return info.family
 
 
-def _refuse_router_logits(decoder: Any, _: object, kwargs: dict[str, Any]) -> None:
+def _refuse_router_logits(model: Any, _: object, kwargs: dict[str, Any]) -> None:
     wanted = kwargs.get("output_router_logits")
-    if wanted or (wanted is None and getattr(decoder.config, "output_router_logits", False)):
+    if wanted or (wanted is None and getattr(model.config, "output_router_logits", False)):
         raise NotImplementedError(
             "output_router_logits is not supported: the routers run on the expertd servers"
         )

@@ -6,11 +6,15 @@ build=$root/build
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
-build_packages=(
+client_packages=(
   cmake g++ ninja-build pkg-config
-  libabsl-dev libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgrpc++-dev libgtest-dev
-  libhwy-dev libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev
-  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
+  protobuf-compiler protobuf-compiler-grpc
+)
+build_packages=(
+  "${client_packages[@]}"
+  libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libspdlog-dev
+  prometheus-cpp-dev zlib1g-dev
 )
 
 # Installs those of the named Debian or Ubuntu packages that are missing.
@@ -51,20 +55,36 @@ install_python_tools() {
   cp "$wanted" "$venv/requirements.txt"
 }
 
-# Sets up build/ to make the Python package too, for $venv. The arguments go to CMake.
+# Sets up build/ to make the Python package too, for $venv.
 configure_with_python() {
   install_packages "${build_packages[@]}" python3-dev
   install_python_tools
-  configure -DEXPERTD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" "$@"
+  configure -DEXPERTD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python"
 }
 
-# Puts a Kubernetes API server, etcd and kubectl in $tools. Without micromamba it does nothing.
-install_kubernetes() {
-  [[ -x $tools/kubernetes/bin/kube-apiserver ]] && return
+# Usage: install_from_conda FOLDER PROGRAM PACKAGE...
+# Puts conda-forge's packages in $tools/FOLDER, unless PROGRAM is there or micromamba is missing.
+install_from_conda() {
+  [[ -x $tools/$1/bin/$2 ]] && return
   command -v micromamba >/dev/null || return 0
-  echo "Installing Kubernetes in $tools" >&2
-  micromamba create --quiet --yes --prefix "$tools/kubernetes" --channel conda-forge \
-    etcd kubernetes-client=1.34 kubernetes-server=1.34 >&2
+  echo "Installing $1 in $tools" >&2
+  micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:3}" >&2
+}
+
+install_kubernetes() {
+  install_from_conda kubernetes kube-apiserver etcd kubernetes-client=1.34 kubernetes-server=1.34
+}
+
+install_grpcurl() { install_from_conda grpcurl grpcurl grpcurl; }
+
+# Puts perf_analyzer, and the CUDA runtime that it links, in $tools. Its own package needs glibc
+# 2.38, which Debian 12 lacks, so it comes from a release of tritonclient that included it.
+install_perf_analyzer() {
+  install_packages libb64-0d || return
+  [[ -x $tools/perf_analyzer/bin/perf_analyzer ]] && return
+  echo "Installing perf_analyzer in $tools" >&2
+  "$venv/bin/pip" install --quiet --no-compile --no-deps --target "$tools/perf_analyzer" \
+    tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 >&2
 }
 
 # Unpacks Prometheus and promtool in $tools, since installing the package would start a service.

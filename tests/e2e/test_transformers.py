@@ -60,7 +60,7 @@ def load(folder, target, **kwargs):
 
 
 def check_logits(remote, local, tokens=TOKENS):
-    """Gives the worst row's error. Any rounding can send a near tie to another expert, so each
+    """Gives both models' logits. Any rounding can send a near tie to another expert, so each
     local router's input is held to the remote one's and then replaced by it."""
     inputs = {}
 
@@ -84,7 +84,8 @@ def check_logits(remote, local, tokens=TOKENS):
         hook.remove()
     assert twins
     assert not inputs
-    return worst_row(actual.flatten(0, 1), expected.flatten(0, 1))
+    worst_row(actual.flatten(0, 1), expected.flatten(0, 1))
+    return actual, expected
 
 
 def check_whole_and_stripped(folder, local, **kwargs):
@@ -280,7 +281,7 @@ else:
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
 ids = model.generate(**prompt, max_new_tokens=80, do_sample=False)[0]
 text = tokenizer.decode(ids[prompt.input_ids.shape[1] :], skip_special_tokens=True)
-run = {"prompt": prompt.input_ids.tolist(), "ids": ids.tolist(), "text": text}
+run = {"prompt": prompt.input_ids.shape[1], "ids": ids.tolist(), "text": text}
 print(json.dumps(run | {"before": before, "peak": peak()}))
 """
 
@@ -288,7 +289,7 @@ print(json.dumps(run | {"before": before, "peak": peak()}))
 @pytest.mark.skipif(
     "EXPERTD_LARGE_TESTS" not in os.environ, reason="EXPERTD_LARGE_TESTS is not set"
 )
-def test_a_trained_model_generates_the_same_text_in_less_memory(device, tmp_path):
+def test_a_trained_model_agrees_in_less_memory(device, tmp_path):
     def generate(label, name, target):
         run = json.loads(subprocess.check_output([sys.executable, "-c", GENERATE, name, target]))
         print(f"\n{label}, BF16: {run['before']} MiB, then {run['peak']} MiB: {run['text']}")
@@ -303,19 +304,29 @@ def test_a_trained_model_generates_the_same_text_in_less_memory(device, tmp_path
         assert whole["ids"] == stripped["ids"]
         assert max(whole["peak"], stripped["peak"]) < local["peak"] / 2
 
-        # In FP32, since in BF16 transformers rounds the routers' logits and picks other experts.
         remote, oracle = load(small, server.target), load_oracle(folder)
-        prompt = torch.tensor(local["prompt"])
-        tokenizer = transformers.AutoTokenizer.from_pretrained(small)
-        texts = []
-        for label, model in (("remote", remote), ("local", oracle)):
-            tokens = model.generate(prompt, max_new_tokens=80, do_sample=False)
-            texts.append(tokenizer.decode(tokens[0, prompt.shape[1] :]))
-            print(f"{label}, FP32: {texts[-1]}")
-        actual, expected = remote(tokens).logits[0], oracle(tokens).logits[0]
-        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
-        same = int((actual.argmax(-1) == expected.argmax(-1)).sum())
-        print(f"{len(errors)} rows, {same} with the same top token")
-        print(f"median error {errors.median():.4f}, worst {errors.max():.4f}")
-        print(f"with the same routes, worst {check_logits(remote, oracle, tokens):.4f}")
-        assert texts[0] == texts[1]
+        tokens, start = torch.tensor([whole["ids"]]), whole["prompt"] - 1
+        exact = oracle(tokens).logits
+        actual, followed = check_logits(remote, oracle, tokens)
+        del oracle
+        remote_bf16 = expertd.from_pretrained(small, server.target)(tokens).logits
+    local_bf16 = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+
+    def compare(label, logits, expected):
+        errors = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1))[0]
+        differ = (logits.argmax(-1) != expected.argmax(-1))[0]
+        print(
+            f"{label}: median error {errors.median():.4f}, worst {errors.max():.4f}; another top "
+            f"token in {differ.sum()} of {len(differ)} rows, and in {differ[start:].sum()} of the "
+            f"answer's {len(differ) - start}"
+        )
+        return errors.median(), differ[start:].sum()
+
+    # Near ties among experts go either way in BF16, so the texts can part, as they do between
+    # transformers' own BF16 and FP32. With the same routes, each greedy choice must be the same.
+    _, other_choices = compare("remote FP32, local FP32 with its routes", actual, followed)
+    remote_error, _ = compare("remote FP32, local FP32", actual, exact)
+    compare("remote BF16, local FP32", remote_bf16, exact)
+    local_error, _ = compare("local BF16, local FP32", local_bf16, exact)
+    assert other_choices == 0
+    assert remote_error < local_error

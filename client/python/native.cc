@@ -7,7 +7,9 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <bit>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
@@ -72,10 +74,14 @@ void TakeGil(const Take& take) {
   }
 }
 
+// Whether this thread is one of Python's, and not one on which a CUDA stream runs a call.
+thread_local bool is_pythons = false;
+
 // Runs `work` without the GIL, and raises its failure.
 template <typename Work>
 void Run(const Work& work) {
   CheckProcess();
+  is_pythons = true;
   PyThreadState* const thread = PyEval_SaveThread();
   Status status;
   try {
@@ -90,6 +96,7 @@ void Run(const Work& work) {
 
 // Runs Python's signal handlers, and leaves the exception of one for Run to find.
 bool SignalHandlerRaised() {
+  if (!is_pythons) return false;
   PyGILState_STATE state = {};
   TakeGil([&] { state = PyGILState_Ensure(); });
   const bool raised = PyErr_CheckSignals() != 0;
@@ -226,6 +233,8 @@ class NativeClient {
                             .tls_server_name = std::move(tls_server_name),
                             .interrupted = SignalHandlerRaised})) {}
 
+  const Client& client() const { return *client_; }
+
   nb::dict Describe() const {
     ModelInfo info;
     Run([&] { return client_->Describe(info); });
@@ -245,6 +254,64 @@ class NativeClient {
 
  private:
   Owned<Client> client_;
+};
+
+// Calls that a CUDA stream runs when their turn comes. After a failure the rest are skipped.
+class OrderedCalls {
+ public:
+  OrderedCalls() = default;
+  OrderedCalls(const OrderedCalls&) = delete;
+  OrderedCalls& operator=(const OrderedCalls&) = delete;
+  ~OrderedCalls() { static_cast<void>(Close()); }
+
+  // `launch` is the address of cuLaunchHostFunc.
+  void Add(const nb::object& client, const nb::tuple& request, std::uintptr_t launch,
+           std::uintptr_t stream) {
+    using Launch = int (*)(void* stream, void (*function)(void*), void* argument);
+    auto turn = std::make_unique<Turn>(shared_, &nb::cast<const NativeClient&>(client).client(),
+                                       ToCall(request));
+    owners_.append(nb::make_tuple(client, request));
+    Run([&]() -> Status {
+      Turn* const given = turn.release();
+      const int error =
+          std::bit_cast<Launch>(launch)(std::bit_cast<void*>(stream), TakeTurn, given);
+      if (error == 0) return {};
+      turn.reset(given);
+      return {StatusCode::kInternal,
+              "cannot queue the call on its stream: CUDA error " + std::to_string(error)};
+    });
+  }
+
+  // Raises the first failure. The streams must have been waited for.
+  void Finish() { Check(Close()); }
+
+ private:
+  struct Shared {
+    std::mutex mutex;  // Held during a call.
+    Status status;
+  };
+
+  struct Turn {
+    std::shared_ptr<Shared> shared;
+    const Client* client;
+    ForwardCall call;
+  };
+
+  static void TakeTurn(void* argument) {
+    const std::unique_ptr<Turn> turn(static_cast<Turn*>(argument));
+    const std::lock_guard lock(turn->shared->mutex);
+    Status& status = turn->shared->status;
+    if (status.ok()) status = turn->client->Forward(turn->call);
+  }
+
+  // From now on no call touches its buffers.
+  Status Close() {
+    const std::lock_guard lock(shared_->mutex);
+    return std::exchange(shared_->status, {StatusCode::kCancelled, "the calls were given up"});
+  }
+
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  nb::list owners_;
 };
 
 }  // namespace
@@ -274,6 +341,10 @@ NB_MODULE(_native, module) {
       .def("done", &NativeCall::Done)
       .def("cancel", &NativeCall::Cancel)
       .def("wait", &NativeCall::Wait);
+  nb::class_<expertd::OrderedCalls>(module, "OrderedCalls")
+      .def(nb::init())
+      .def("add", &expertd::OrderedCalls::Add)
+      .def("finish", &expertd::OrderedCalls::Finish);
   nb::class_<NativeClient>(module, "Client")
       .def(nb::init<string, std::int64_t, std::int64_t, string, string, string, string, string>())
       .def("describe", &NativeClient::Describe)

@@ -247,6 +247,22 @@ def test_a_forward_pass_may_track_gradients_but_a_backward_pass_is_refused(mixtr
         output.loss.backward()
 
 
+def test_calls_in_stream_order_give_the_bits_of_those_that_wait_and_raise_their_errors(
+    device, tmp_path, monkeypatch
+):
+    random_model("mixtral").save_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        model = load(tmp_path, expertd.Client(server.target, connect_timeout=1)).to(device)
+        inputs = [TOKENS.roll(shift).to(device) for shift in range(10)]
+        overlapped = [model(tokens).logits for tokens in inputs]
+        with monkeypatch.context() as patch:
+            patch.setattr("expertd._stream_order._MOST_BYTES", 0)
+            for tokens, logits in zip(inputs, overlapped, strict=True):
+                assert torch.equal(model(tokens).logits, logits)
+    with pytest.raises(expertd.UnavailableError):
+        model(inputs[0])
+
+
 def test_a_compiled_layer_still_calls_the_server(mixtral):
     model = load(*mixtral)
     expected = model(TOKENS, use_cache=False).logits

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from . import _stream_order
 from ._client import Client
 
 # Their decoder layers unpack a pair from the block, and drop the second.
@@ -26,7 +27,7 @@ class RemoteBlock(nn.Module):
     def forward(self, hidden_states: Tensor, router_input: Tensor | None = None) -> Any:
         if hidden_states.requires_grad and torch.is_grad_enabled():
             return _NoBackward.apply(self, hidden_states, router_input)  # type: ignore[no-untyped-call]
-        return self.client.forward(self.layer, hidden_states, router_input=router_input)
+        return _stream_order.forward(self.client, self.layer, hidden_states, router_input)
 
 
 class RemotePairBlock(RemoteBlock):
@@ -72,7 +73,7 @@ def local_blocks(model: nn.Module) -> Iterator[tuple[int, nn.Module, list[str]]]
             yield int(layer[1]), owner, names + ["shared_mlp"] * ("shared_mlp" in children)
 
 
-def make_remote(model: nn.Module, client: Client, family: str) -> set[str]:
+def make_remote(model: Any, client: Client, family: str) -> set[str]:
     """Replaces the MoE blocks. Gives patterns for the names of the tensors that they had."""
     block = RemotePairBlock if family in _RETURN_A_PAIR else RemoteBlock
     patterns = set()
@@ -90,4 +91,6 @@ def make_remote(model: nn.Module, client: Client, family: str) -> set[str]:
                 setattr(owner, name, experts.forward)
             else:
                 setattr(owner, name, block(client, layer))
+    decoder = model.get_decoder()
+    decoder.forward = _stream_order.overlapping_calls()(decoder.forward)
     return patterns

@@ -1,0 +1,70 @@
+"""Calls that take their turn in a CUDA stream, while Python goes on to launch what follows them.
+
+Decoding in transformers is bound by Python, so a call that made it wait would add its whole time to
+each layer.
+"""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._client import Client
+from ._torch_buffers import TENSORS
+
+# A call's pinned memory is held until its scope ends. Larger calls gain little, and wait.
+_MOST_BYTES = 1 << 20
+
+
+@functools.cache
+def _launch_host_function() -> int:
+    address = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc, ctypes.c_void_p).value
+    assert address is not None
+    return address
+
+
+class _Scope:
+    def __init__(self) -> None:
+        self.calls = _native.OrderedCalls()
+        self.streams: set[torch.cuda.Stream] = set()
+
+
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+@contextlib.contextmanager
+def overlapping_calls() -> Iterator[None]:
+    """Lets `forward` return early. At its end it waits for those calls, and raises their error."""
+    scope = _Scope()
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+        for stream in scope.streams:
+            stream.synchronize()
+        scope.calls.finish()
+
+
+def forward(client: Client, layer: int, x: Tensor, router_input: Tensor | None) -> Tensor:
+    """As `client.forward`."""
+    scope = _scope.get()
+    if scope is None or not x.is_cuda or x.nbytes > _MOST_BYTES:
+        return client.forward(layer, x, router_input=router_input)
+    with torch.cuda.device(x.device):
+        hidden = TENSORS.read("hidden_states", x, followed_by=x)
+        others = {}
+        if router_input is not None:
+            others["router_input"] = TENSORS.read("router_input", router_input, followed_by=x)
+        output = TENSORS.make(x, x.dtype)
+        stream = torch.cuda.current_stream()
+        scope.streams.add(stream)
+        request = (layer, hidden, output, others, False, False, None)
+        scope.calls.add(client._native, request, _launch_host_function(), stream.cuda_stream)
+        result: Tensor = TENSORS.deliver(output[0], x)
+        return result

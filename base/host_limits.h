@@ -1,4 +1,4 @@
-// What this process may use of the machine, within its container's limits.
+// What this process uses and may use of the machine, within its container's limits.
 #pragma once
 
 #include <cstdint>
@@ -8,5 +8,7 @@ namespace expertd {
 int AvailableCores();
 
 std::int64_t AvailableMemoryBytes();
+
+std::int64_t ResidentBytes();
 
 }  // namespace expertd

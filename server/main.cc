@@ -18,6 +18,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/flags.h"
+#include "base/heap_trimmer.h"
 #include "base/host_limits.h"
 #include "base/program.h"
 #include "base/ranges.h"
@@ -248,8 +249,9 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   spdlog::info("ready on {}, with metrics at http://{}/metrics", server->options().listen.Text(),
                server->options().metrics_listen.value_or(Address()).Text());
 
-  for (int signal = 0; sigwait(&stop, &signal) != 0;) {
-  }
+  HeapTrimmer heap;
+  const timespec interval = {.tv_nsec = 250'000'000};
+  while (sigtimedwait(&stop, nullptr, &interval) < 0) heap.TrimIfGrown();
   Stop(*server);
 }
 

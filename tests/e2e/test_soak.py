@@ -88,4 +88,4 @@ def test_overload_gives_no_wrong_row_no_lost_call_and_flat_memory(pb, device):
     # A short run may have measured the capacity too low, on a busy machine.
     assert SECONDS < 60 or sum(row["failed"] for row in rows) > 0
     assert len(set(on_device)) == 1
-    assert max(fifths[3:]) < 1.1 * max(fifths[:3]) + 64
+    assert max(fifths[3:]) < max(fifths[:3]) + 64

@@ -12,7 +12,9 @@ namespace {
 // Between two questions to ClientOptions::interrupted.
 constexpr auto kPatience = std::chrono::milliseconds(100);
 
-// From 1 ms, doubling up to 64 ms, less up to half so that callers spread out.
+constexpr auto kLongestBackoff = std::chrono::milliseconds(64);
+
+// From 1 ms, doubling up to the longest, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
   thread_local std::minstd_rand random(std::random_device{}());
   const int most = 1000 << std::min(failures, 6);
@@ -181,8 +183,10 @@ void Call::Deliver(const Attempt& attempt) {
 
 void Call::OnUnplaced(Task task, const absl::Status& status) {
   if (!task.unplaced_since) task.unplaced_since = Clock::now();
-  if (directory_->IsPassing(status) &&
-      Clock::now() < After(*task.unplaced_since, directory_->options().connect_timeout)) {
+  Clock::time_point end = After(*task.unplaced_since, directory_->options().connect_timeout);
+  // A layer that nobody holds must not pass for a timeout.
+  if (!absl::IsUnavailable(status)) end = std::min(end, deadline_ - 8 * kLongestBackoff);
+  if (directory_->IsPassing(status) && Clock::now() < end) {
     return Retry(std::move(task), status);
   }
   End(task.device_error.ok() ? status : task.device_error);

@@ -57,13 +57,17 @@ absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(Ap
 // The tokenizer and the like, relative to `model`.
 std::vector<fs::path> SmallFiles(const fs::path& model, std::ostream& out) {
   std::vector<fs::path> files;
-  for (auto it = fs::recursive_directory_iterator(model); it != end(it); ++it) {
+  const auto follow = fs::directory_options::follow_directory_symlink;
+  for (auto it = fs::recursive_directory_iterator(model, follow); it != end(it); ++it) {
     const std::string name = it->path().filename();
     const auto ends_with = [&](const char* ending) { return name.ends_with(ending); };
     if (name.starts_with('.')) {
       it.disable_recursion_pending();
-    } else if (it->is_directory() || std::ranges::any_of(kWeightEndings, ends_with)) {
+    } else if (it->is_directory()) {
       continue;
+    } else if (std::ranges::any_of(kWeightEndings, ends_with)) {
+      if (name.starts_with("adapter"))
+        out << "left out the adapter " << OneLine(it->path().string()) << "\n";
     } else if (it->file_size() > kMostSmallFileBytes) {
       out << "left out " << OneLine(it->path().string()) << ", which is large\n";
     } else {

@@ -177,6 +177,15 @@ TEST(Failures, CallsCancelledNearTheirEndEachEndOnce) {
   EXPECT_EQ(MetricOf(*server, "expertd_queue_requests"), 0);
 }
 
+TEST(Failures, AWrongLayerBehindANameIsNoTimeout) {
+  const auto server = ServeLocally(std::make_unique<FakeBackend>());
+  const Client client({.target = absl::StrCat("localhost:", server->options().listen.port),
+                       .timeout = std::chrono::seconds(2),
+                       .connect_timeout = std::chrono::minutes(1)});
+  EXPECT_THAT(Forward(client, 9, RandomTokens(kServedSpec, 1, 1)),
+              FailsWith(Code::kNotFound, "layer 9"));
+}
+
 TEST(Failures, BadOptionsFailTheCall) {
   EXPECT_THAT(Call(Client({.target = "127.0.0.1:1,"}), 1), IsInvalid("expected an address"));
   EXPECT_THAT(Call(Client({.tls = {.certificate = "only"}}), 1), IsInvalid("needs all of"));

@@ -149,3 +149,13 @@ def test_it_streams_and_an_interruption_leaves_nothing(whole, tmp_path):
         assert "interrupted" in process.stderr.read()
     assert process.returncode == 1
     assert list(tmp_path.iterdir()) == [whole]
+
+
+def test_it_follows_a_linked_folder_and_names_an_adapter_that_it_leaves_out(whole, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/tools.jinja").write_text("a template")
+    (whole / "templates").symlink_to(tmp_path / "elsewhere")
+    (whole / "adapter_model.safetensors").write_text("weights")
+    result = run("expertctl", "strip", whole, tmp_path / "out")
+    assert "left out the adapter" in result.stdout + result.stderr
+    assert (tmp_path / "out/templates/tools.jinja").read_text() == "a template"

@@ -1,5 +1,6 @@
 """expertd.from_pretrained against local transformers. `pytest -s` shows the large test's text."""
 
+import gc
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import weakref
 
 import expertd
 import huggingface_hub
@@ -15,6 +17,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
+from expertd import _stream_order
 from oracle import worst_row
 from programs import BIN, ROOT, Server, strip
 from test_families import TEXT_ONLY
@@ -254,7 +257,11 @@ def test_calls_in_stream_order_give_the_bits_of_those_that_wait_and_raise_their_
     with serve(tmp_path) as server:
         model = load(tmp_path, expertd.Client(server.target, connect_timeout=1)).to(device)
         inputs = [TOKENS.roll(shift).to(device) for shift in range(10)]
+        scopes = []
+        block = model.model.layers[0].mlp
+        block.register_forward_hook(lambda *_: scopes.append(_stream_order._scope.get()))
         overlapped = [model(tokens).logits for tokens in inputs]
+        assert [len(scope.streams) for scope in scopes] == [device == "cuda"] * len(inputs)
         with monkeypatch.context() as patch:
             patch.setattr("expertd._stream_order._MOST_BYTES", 0)
             for tokens, logits in zip(inputs, overlapped, strict=True):
@@ -263,11 +270,33 @@ def test_calls_in_stream_order_give_the_bits_of_those_that_wait_and_raise_their_
         model(inputs[0])
 
 
+def test_experts_that_the_fingerprint_does_not_cover_are_refused(mixtral, tmp_path):
+    folder, target = mixtral
+    with pytest.raises(ValueError, match="variant"):
+        load(folder, target, variant="tuned")
+    shutil.copytree(folder, tmp_path / "tuned")
+    edit_config(
+        tmp_path / "tuned", expertd_fingerprint=expertd.Client(target).describe().fingerprint
+    )
+    with pytest.raises(ValueError, match="marked as stripped, but holds"):
+        load(tmp_path / "tuned", target)
+
+
+def test_deleting_a_model_frees_its_weights_at_once(mixtral):
+    model = load(*mixtral)
+    gc.collect()
+    weights = weakref.ref(model.model.embed_tokens)
+    del model
+    assert weights() is None
+
+
 def test_a_compiled_layer_still_calls_the_server(mixtral):
     model = load(*mixtral)
     expected = model(TOKENS, use_cache=False).logits
     model.model.layers[1].compile(backend="eager")
     assert torch.equal(model(TOKENS, use_cache=False).logits, expected)
+    whole = torch.compile(load(*mixtral), backend="eager")
+    assert torch.equal(whole(TOKENS, use_cache=False).logits, expected)
 
 
 def test_the_benchmark_runs(monkeypatch, capsys):

@@ -91,6 +91,5 @@ def make_remote(model: Any, client: Client, family: str) -> set[str]:
                 setattr(owner, name, experts.forward)
             else:
                 setattr(owner, name, block(client, layer))
-    decoder = model.get_decoder()
-    decoder.forward = _stream_order.overlapping_calls()(decoder.forward)
+    _stream_order.overlap_calls_in(model.get_decoder())
     return patterns

@@ -4,11 +4,12 @@ Decoding in transformers is bound by Python, so a call that made it wait would a
 each layer.
 """
 
-import contextlib
 import contextvars
 import ctypes
 import functools
-from collections.abc import Iterator
+import inspect
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,26 +30,36 @@ def _launch_host_function() -> int:
 
 
 class _Scope:
-    def __init__(self) -> None:
+    """Lets `forward` return early. At its end it waits for those calls, and raises their error."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __enter__(self) -> None:
         self.calls = _native.OrderedCalls()
         self.streams: set[torch.cuda.Stream] = set()
+        self._token = _scope.set(self)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __exit__(self, *_: object) -> None:
+        _scope.reset(self._token)
+        for stream in self.streams:
+            stream.synchronize()
+        self.calls.finish()
 
 
 _scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
-@contextlib.contextmanager
-def overlapping_calls() -> Iterator[None]:
-    """Lets `forward` return early. At its end it waits for those calls, and raises their error."""
-    scope = _Scope()
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
-        for stream in scope.streams:
-            stream.synchronize()
-        scope.calls.finish()
+def overlap_calls_in(module: torch.nn.Module) -> None:
+    """Makes each forward pass of `module` a scope."""
+    # Weakly, or the weights would outlive `del model` until a garbage collection.
+    own_class, owner = type(module), weakref.ref(module)
+
+    def in_a_scope(*args: Any, **kwargs: Any) -> Any:
+        with _Scope():
+            return own_class.forward(owner(), *args, **kwargs)
+
+    in_a_scope.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+    module.forward = in_a_scope
 
 
 def forward(client: Client, layer: int, x: Tensor, router_input: Tensor | None) -> Tensor:

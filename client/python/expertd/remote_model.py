@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _HUB_OPTIONS = {
 }
 # A config has these too, but as arguments they are for the loader.
 _LOADER_OPTIONS = {"dtype", "torch_dtype", "quantization_config"}
+_QUANTIZED = ("F8", "F4", "U8", "I8", "I32")
 
 
 def from_pretrained(
@@ -42,6 +44,7 @@ def from_pretrained(
     name = os.fspath(name_or_path)
     hub = {key: value for key, value in kwargs.items() if key in _HUB_OPTIONS}
     saved, config = _configs(name, hub, kwargs)
+    _refuse_other_weights(config, kwargs)
     model_class = _model_class(config)
     folder, files = _download(name, hub)
     kwargs.pop("force_download", None)  # Once is enough.
@@ -57,7 +60,10 @@ def from_pretrained(
     def build(_: type, config: Any, **options: Any) -> Any:
         model = model_class(config, **options)
         _check_blocks(model, model_class(saved))
-        family = _check_servers(client, fingerprint, [layer for layer, *_ in local_blocks(model)])
+        layers = [layer for layer, *_ in local_blocks(model)]
+        if not held:
+            _refuse_experts(files, layers)
+        family = _check_servers(client, fingerprint, layers)
         model._keys_to_ignore_on_load_unexpected |= make_remote(model, client, family)
         for entry in (model, model.get_decoder()):
             entry.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
@@ -68,6 +74,31 @@ def from_pretrained(
     members = {"__new__": build, "__module__": model_class.__module__}
     loader: Any = type(model_class.__name__, (model_class,), members)
     return loader.from_pretrained(name, config=config, **kwargs)
+
+
+def _refuse_other_weights(config: Any, kwargs: dict[str, Any]) -> None:
+    """With these, transformers would load files that the fingerprint does not cover."""
+    for option, given in {
+        "variant": kwargs.get("variant"),
+        "gguf_file": kwargs.get("gguf_file"),
+        "use_safetensors=False": kwargs.get("use_safetensors") is False,
+        "transformers_weights": getattr(config, "transformers_weights", None),
+    }.items():
+        if given:
+            raise ValueError(f"{option}: servers read only a checkpoint's default safetensors")
+
+
+def _refuse_experts(files: list[str], layers: list[int]) -> None:
+    """A recorded fingerprint says nothing about experts that were saved beside it later."""
+    experts = re.compile(
+        rf"\blayers\.({'|'.join(map(str, layers))})\.(\w+\.)?(experts|input_linear)\."
+    )
+    for name, _ in _tensors(files):
+        if experts.search(name) and "mtp" not in name:
+            raise ValueError(
+                f"the checkpoint is marked as stripped, but holds {name}; remove "
+                f"{_checkpoint.STRIPPED_KEY} from its config.json"
+            )
 
 
 def _configs(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -110,12 +141,12 @@ def _download(name: str, hub: dict[str, Any]) -> tuple[Path, list[str]]:
     raise OSError(f"{name} holds neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
 
 
-def _quantized_tensors(files: list[str]) -> Iterator[str]:
+def _tensors(files: list[str]) -> Iterator[tuple[str, str]]:
+    """Each one's name and dtype."""
     for path in files:
         with safetensors.safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118, as it is no mapping
-                if file.get_slice(name).get_dtype().startswith(("F8", "F4", "U8", "I8", "I32")):
-                    yield name
+                yield name, file.get_slice(name).get_dtype()
 
 
 def _settle_quantization(config: Any, files: list[str], held: Collection[str]) -> None:
@@ -123,7 +154,8 @@ def _settle_quantization(config: Any, files: list[str], held: Collection[str]) -
     for part in (config, config.get_text_config()):
         if not (method := getattr(part, "quantization_config", None)):
             continue
-        if not (local := set(_quantized_tensors(files)).difference(held)):
+        quantized = {name for name, dtype in _tensors(files) if dtype.startswith(_QUANTIZED)}
+        if not (local := quantized.difference(held)):
             del part.quantization_config
         elif not AutoHfQuantizer.supports_quant_method(method):  # type: ignore[no-untyped-call]
             raise ValueError(f"transformers cannot read the format of {min(local)}")

@@ -18,6 +18,9 @@ set(OpenMP_CXX_FLAGS -fopenmp-simd)
 set(OpenMP_CXX_LIB_NAMES "")
 add_compile_options(${OpenMP_CXX_FLAGS} -Wno-unused-parameter -Wno-unused-variable)
 
+# The precompiled header serves programs and the shared library alike.
+add_compile_options(-fPIC)
+
 # Instrumented code is slow to optimise, so it is not optimised, and most of the build's time would
 # then go on the libraries' headers.
 function(speed_up_sanitized_build)

@@ -68,9 +68,8 @@ void EventLoop::ChangeDemand(int change) {
     Worker& worker = workers_[i];
     worker.wanted_until.store(now + kLinger, std::memory_order_relaxed);
     if (!worker.asleep || !worker.asleep.exchange(false)) continue;
-    {
-      const std::lock_guard lock(sleep_mutex_);
-    }  // So that it is waiting by now.
+    std::unique_lock lock(sleep_mutex_);  // So that it is waiting by now.
+    lock.unlock();
     worker.wake.notify_one();
   }
 }

@@ -12,7 +12,7 @@ int main() {
   const auto weights = CreateDemoWeights(kQwen3Spec, kLayers);
   Metrics metrics(Residency(*weights, weights->layers(), 1), {.per_expert = true});
   std::vector<int> rows_of_expert(kQwen3Spec.num_experts);
-  for (int slot = 0; slot < 64; ++slot) ++rows_of_expert[slot * slot % rows_of_expert.size()];
+  for (int slot = 0; slot < 64; ++slot) ++rows_of_expert[slot * slot % kQwen3Spec.num_experts];
   const Request request = {.whole = {.tokens = 8}};
   const Outcome outcome = {.compute_time = std::chrono::microseconds(180)};
   Batch batch = {.segments = {request.whole}};

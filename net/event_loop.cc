@@ -63,7 +63,7 @@ void EventLoop::ChangeDemand(int change) {
   const int before = demand_.fetch_add(change);
   const Clock::time_point now = Clock::now();
   last_activity_.store(now, std::memory_order_relaxed);
-  const int wanted = std::min<int>(std::max(before, before + change), std::ssize(workers_));
+  const int wanted = std::min(std::max(before, before + change), static_cast<int>(workers_.size()));
   for (int i = 0; i < wanted; ++i) {
     Worker& worker = workers_[i];
     worker.wanted_until.store(now + kLinger, std::memory_order_relaxed);

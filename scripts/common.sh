@@ -7,7 +7,7 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
 client_packages=(
-  cmake g++ ninja-build pkg-config
+  cmake g++ make ninja-build pkg-config
   libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
   protobuf-compiler protobuf-compiler-grpc
 )

@@ -61,7 +61,7 @@ LoadTable Tabulate(const LoadResult& result) {
 void PrintAligned(const LoadTable& table, std::ostream& out) {
   for (const auto& row : table) {
     for (std::size_t column = 0; column < row.size(); ++column) {
-      const int width = std::max<int>(std::ssize(table.front()[column]), 7);
+      const int width = std::max(static_cast<int>(table.front()[column].size()), 7);
       out << absl::StrFormat("%*s%c", width, row[column], column + 1 < row.size() ? ' ' : '\n');
     }
   }

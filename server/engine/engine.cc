@@ -129,7 +129,7 @@ void Engine::Drain() {
 }
 
 absl::Status Engine::Availability() const {
-  switch (state_) {
+  switch (state()) {
     case State::kLoading:
       return absl::UnavailableError("the server is loading its weights");
     case State::kServing:

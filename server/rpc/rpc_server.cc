@@ -51,8 +51,10 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   builder.RegisterService(&rpc->health_);
   Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
   if (options.path != nullptr) {
-    builder.RegisterService(&rpc->experts_.emplace(*options.path));
-    builder.RegisterService(rpc->inference_.emplace(*options.path).methods());
+    rpc->experts_ = std::make_unique<ExpertsService>(*options.path);
+    rpc->inference_ = std::make_unique<InferenceService>(*options.path);
+    builder.RegisterService(rpc->experts_->methods());
+    builder.RegisterService(rpc->inference_->methods());
     SetLimits(builder, kMaxMessageBytes);
   } else {
     builder.SetOption(std::make_unique<NoPlugins>());

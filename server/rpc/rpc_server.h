@@ -45,8 +45,8 @@ class RpcServer {
 
   int port_ = 0;
   HealthService health_;
-  std::optional<ExpertsService> experts_;
-  std::optional<InferenceService> inference_;
+  std::unique_ptr<ExpertsService> experts_;
+  std::unique_ptr<InferenceService> inference_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<Dispatcher> dispatcher_;

@@ -1,7 +1,7 @@
 #include "server/engine/engine.h"
 
 #include <future>
-#include <optional>
+#include <memory>
 #include <random>
 
 #include "tests/support/fake_backend.h"
@@ -44,7 +44,7 @@ class EngineTest : public testing::TestWithParam<bool> {
 
   FakeBackend backend_{GetParam()};
   std::atomic<int> losses_ = 0;
-  std::optional<Engine> engine_{std::in_place, backend_, Options()};
+  std::unique_ptr<Engine> engine_ = std::make_unique<Engine>(backend_, Options());
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, EngineTest, testing::Bool(),
@@ -87,7 +87,7 @@ TEST_P(EngineTest, ALostDeviceFailsEveryCall) {
 }
 
 TEST_P(EngineTest, ABatchThatNeverEndsLosesTheDevice) {
-  engine_.emplace(backend_, Options(std::chrono::milliseconds(40)));
+  engine_ = std::make_unique<Engine>(backend_, Options(std::chrono::milliseconds(40)));
   auto running = OpenBusy();
   auto queued = Submit(2);
   const auto lost = FailsWith(StatusCode::kInternal, "did not end within 0.04 s");
@@ -98,7 +98,7 @@ TEST_P(EngineTest, ABatchThatNeverEndsLosesTheDevice) {
 }
 
 TEST_P(EngineTest, AnIdleDeviceIsNotTakenForAHungOne) {
-  engine_.emplace(backend_, Options(std::chrono::milliseconds(200)));
+  engine_ = std::make_unique<Engine>(backend_, Options(std::chrono::milliseconds(200)));
   engine_->Open();
   EXPECT_THAT(Submit(1).get(), IsOk());
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
@@ -116,6 +116,7 @@ TEST_P(OverlapTest, TheNextBatchOverlapsOnlyIfItIsFullOrTheLastIsCopyingOut) {
   backend_.Stall(Progress::kCopyingOut);
   EXPECT_THAT(backend_.AwaitBatches(2), ElementsAre(1, 2));
   backend_.Resume();
+  EXPECT_THAT(first.get(), IsOk());
   EXPECT_THAT(second.get(), IsOk());
 
   backend_.Stall();

@@ -17,7 +17,8 @@ constexpr auto kLongestBackoff = std::chrono::milliseconds(64);
 // From 1 ms, doubling up to the longest, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
   thread_local std::minstd_rand random(std::random_device{}());
-  const int most = 1000 << std::min(failures, 6);
+  const std::chrono::microseconds doubled(std::int64_t{1000} << std::min(failures, 20));
+  const auto most = std::min<std::chrono::microseconds>(doubled, kLongestBackoff).count();
   return std::chrono::microseconds(std::uniform_int_distribution(most / 2, most)(random));
 }
 

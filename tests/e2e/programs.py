@@ -38,9 +38,17 @@ def strip(model, out):
     return Path(out)
 
 
+def _status_bytes(pid, field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 def peak_bytes(pid):
     """The most memory that the process has had resident."""
-    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+    return _status_bytes(pid, "VmHWM")
+
+
+def resident_bytes(process):
+    return _status_bytes(process.pid, "VmRSS")
 
 
 def eventually(condition, seconds=30):
@@ -49,11 +57,6 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.01)
     return result
-
-
-def resident_bytes(process):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
 
 
 class Load:

@@ -14,7 +14,7 @@ import tools
 import torch
 import tritonclient.grpc as triton
 from checkpoints import HIDDEN, random_model, random_tokens
-from programs import Server, eventually
+from programs import Server, eventually, peak_bytes
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -269,16 +269,11 @@ def test_a_message_does_not_grow_in_the_parser():
         ("ModelInfer", b"\xff\xff", "not a valid inference.ModelInferRequest"),
     ]
     with Server("--demo", "--device=cpu") as server:
-
-        def peak_bytes():
-            with open(f"/proc/{server.process.pid}/status") as status:
-                return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status.read())[1])
-
-        before = peak_bytes()
+        before = peak_bytes(server.process.pid)
         for method, message, text in cases:
             with pytest.raises(grpc.RpcError, match=text):
                 call(server, message, method)
-        assert peak_bytes() - before < 6 * size
+        assert peak_bytes(server.process.pid) - before < 6 * size
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 #include "base/host_limits.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -33,13 +32,6 @@ std::int64_t AvailableMemoryBytes() {
     bytes = std::min(bytes, limit);
   }
   return bytes;
-}
-
-std::int64_t ResidentBytes() {
-  std::int64_t mapped_pages = 0;
-  std::int64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * getpagesize();
 }
 
 }  // namespace expertd

@@ -9,6 +9,4 @@ int AvailableCores();
 
 std::int64_t AvailableMemoryBytes();
 
-std::int64_t ResidentBytes();
-
 }  // namespace expertd

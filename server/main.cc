@@ -1,4 +1,5 @@
 // expertd: flags, signals and logging around a Server.
+#include <malloc.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -18,7 +19,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/flags.h"
-#include "base/heap_trimmer.h"
 #include "base/host_limits.h"
 #include "base/program.h"
 #include "base/ranges.h"
@@ -224,6 +224,9 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   if (!arguments.empty())
     return Invalid("unexpected argument '", arguments[0],
                    "'; a preset goes as --demo=PRESET, and see --help");
+  // An arena keeps the most that it ever held. With one for each of gRPC's threads, memory would
+  // creep up under load; with just one, the threads would wait for each other.
+  mallopt(M_ARENA_MAX, 2);
   const sigset_t stop = BlockStopSignals();
   spdlog::set_default_logger(spdlog::stderr_logger_mt("expertd"));
   setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);  // Or a caller would wait for each kernel.
@@ -249,9 +252,8 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   spdlog::info("ready on {}, with metrics at http://{}/metrics", server->options().listen.Text(),
                server->options().metrics_listen.value_or(Address()).Text());
 
-  HeapTrimmer heap;
-  const timespec interval = {.tv_nsec = 250'000'000};
-  while (sigtimedwait(&stop, nullptr, &interval) < 0) heap.TrimIfGrown();
+  for (int signal = 0; sigwait(&stop, &signal) != 0;) {
+  }
   Stop(*server);
 }
 

@@ -25,6 +25,8 @@ ABSL_FLAG(std::string, preset,
 ABSL_FLAG(std::string, tokens, "1,8,64,512,4096,16384", "The batch sizes.");
 ABSL_FLAG(std::string, format, "",
           "BF16, F16, FP8_BLOCK, FP8_CHANNEL or MXFP4. By default a preset's own, or else BF16.");
+ABSL_FLAG(bool, squeeze, true,
+          "Hold BF16 weights in 12 bits on a GPU, as the server does. Without, they take 16.");
 ABSL_FLAG(double, skew, 0,
           "Leans routing towards the first experts: 0 is even, 1 is near a Zipf law.");
 ABSL_FLAG(std::string, device, "auto", "cuda, cpu or auto.");
@@ -112,11 +114,13 @@ double WeightBytes(const Preset& preset, double experts) {
 }
 
 // The time to read the touched experts once, or to do their arithmetic, whichever is longer.
-double FloorUs(const Ceilings& ceilings, const Preset& preset, int tokens, double experts_touched) {
+// `share_held` is the part of their bytes that the device keeps.
+double FloorUs(const Ceilings& ceilings, const Preset& preset, int tokens, double experts_touched,
+               double share_held) {
   const LayerSpec& spec = preset.spec;
   const double flops =
       6.0 * tokens * spec.hidden_size * (spec.top_k * spec.expert_width + spec.shared_width);
-  return std::max(WeightBytes(preset, experts_touched) / ceilings.bytes,
+  return std::max(std::min(share_held, 1.0) * WeightBytes(preset, experts_touched) / ceilings.bytes,
                   flops / (IsFp8(preset.format) ? ceilings.fp8_flops : ceilings.flops));
 }
 
@@ -157,13 +161,15 @@ absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_si
   const auto source =
       CreateDemoWeights(preset.spec, LayersOf(preset, ceilings.has_value()), preset.format);
   const int most_tokens = std::ranges::max(batch_sizes);
-  EXPERTD_RETURN_IF_ERROR(backend.Load(*source, {*source, source->layers(), most_tokens}, nullptr));
+  Residency residency(*source, source->layers(), most_tokens);
+  residency.squeezes = absl::GetFlag(FLAGS_squeeze);
+  EXPERTD_RETURN_IF_ERROR(backend.Load(*source, residency, nullptr));
 
   const auto held = static_cast<double>(backend.footprint().layers.at(0));
+  const double share_held = held / WeightBytes(preset, preset.spec.num_experts);
   std::cout << absl::StrFormat(
                    "\n%s: a layer takes %.0f MB, %.3f times its experts' bytes; scratch, %d MB\n",
-                   name, held / 1e6, held / WeightBytes(preset, preset.spec.num_experts),
-                   backend.footprint().scratch / 1'000'000)
+                   name, held / 1e6, share_held, backend.footprint().scratch / 1'000'000)
             << absl::StrFormat("%8s %12s %10s %8s %8s\n", "tokens", "us", "floor_us", "rel_err",
                                "experts");
   for (const int tokens : batch_sizes) {
@@ -171,7 +177,8 @@ absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_si
         const Cell cell, MeasureCell(backend, *source, tokens, absl::GetFlag(FLAGS_skew), timed));
     const std::string floor =
         ceilings && timed == Timed::kLayer
-            ? absl::StrFormat("%.1f", FloorUs(*ceilings, preset, tokens, cell.experts_touched))
+            ? absl::StrFormat("%.1f",
+                              FloorUs(*ceilings, preset, tokens, cell.experts_touched, share_held))
             : "";
     std::cout << absl::StrFormat("%8d %12.1f %10s %8.4f %8.1f\n", tokens, cell.us, floor,
                                  cell.rel_err, cell.experts_touched)

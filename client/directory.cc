@@ -180,6 +180,7 @@ absl::Status Directory::Summarize(ModelInfo& info) {
   info.servers = view_.servers;
   if (view_.peers.empty()) return view_.conflict.ok() ? view_.failure : view_.conflict;
   info.layers = LayersOf(view_.descriptions);
+  for (const auto& held : view_.descriptions) info.weight_bytes += held->weight_bytes();
   for (const int layer : info.layers) {
     EXPERTD_ASSIGN_OR_RETURN(const auto shards,
                              ShardsOf(view_.descriptions, layer, /*allow_partial=*/true));

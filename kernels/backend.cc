@@ -1,5 +1,7 @@
 #include "kernels/backend.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 
@@ -10,20 +12,28 @@ std::string BytesText(std::int64_t bytes) {
   return absl::StrFormat("%d bytes (%.1f GB)", bytes, static_cast<double>(bytes) / 1e9);
 }
 
-absl::Status CheckFit(const Footprint& footprint, const std::string& device) {
-  std::int64_t needed = footprint.scratch;
+std::string RemedyFor(const Footprint& footprint) {
   std::string remedy =
       absl::StrCat("not one layer fits beside the batch budget's scratch memory of ",
                    BytesText(footprint.scratch));
+  std::int64_t left = footprint.free - footprint.scratch;
+  std::int64_t largest = 0;
   for (const auto& [layer, bytes] : footprint.layers) {
-    needed += bytes;
-    if (needed > footprint.free) continue;
+    // Trained weights take up to 3% more than the least, and layers tend to be like earlier ones.
+    largest = std::max(largest, bytes);
+    left -= footprint.may_grow ? largest + largest / 32 : bytes;
+    if (left < 0) break;
     remedy = absl::StrCat("layers ", footprint.layers.begin()->first, "-", layer, " would fit");
   }
+  return remedy;
+}
+
+absl::Status CheckFit(const Footprint& footprint, const std::string& device) {
+  const std::int64_t needed = footprint.weights() + footprint.scratch;
   if (needed <= footprint.free) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the model does not fit on ", device, ": it needs ", BytesText(needed), " and ",
-                   BytesText(footprint.free), " are free; ", remedy));
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the model does not fit on ", device, ": it needs ", footprint.may_grow ? "at least " : "",
+      BytesText(needed), " and ", BytesText(footprint.free), " are free; ", RemedyFor(footprint)));
 }
 
 std::vector<MatrixSlot> SlotsOf(const Residency& residency, int layer) {
@@ -57,6 +67,18 @@ int Residency::CountOf(Product product) const {
   return spec.latent_size > 0 ? 1 : 0;
 }
 
+std::int64_t Footprint::weights() const {
+  std::int64_t total = 0;
+  for (const auto& [layer, bytes] : layers) total += bytes;
+  return total;
+}
+
+absl::Status Backend::Grow(int layer, std::int64_t layer_bytes, std::int64_t scratch_bytes) {
+  footprint_.layers.at(layer) += layer_bytes;
+  footprint_.scratch += scratch_bytes;
+  return CheckFit(footprint_, device());
+}
+
 absl::Status Backend::Run(const Batch& batch) {
   EXPERTD_RETURN_IF_ERROR(Start(batch));
   for (Progress progress = {}; progress != Progress::kDone;) {
@@ -82,7 +104,7 @@ absl::Status Backend::Load(const WeightSource& source, const Residency& residenc
       EXPERTD_RETURN_IF_ERROR(progress(++done, std::ssize(slots) * std::ssize(residency.layers)));
     }
   }
-  return absl::OkStatus();
+  return FinishLoad();
 }
 
 }  // namespace expertd

@@ -29,13 +29,18 @@ struct Residency {
   BatchBudget budget;
   std::map<int, PerProduct<Format>> layers;
   ExpertRange experts;  // Routes to the others are masked.
+  // Whether a GPU holds BF16 matrices in 12 bits where it can. The results are the same without.
+  bool squeezes = true;
 };
 
 // In bytes of the memory that holds the weights.
 struct Footprint {
+  std::int64_t weights() const;
+
   std::map<int, std::int64_t> layers;
   std::int64_t scratch = 0;
   std::int64_t free = 0;
+  bool may_grow = false;  // Whether a layer's size is only its least, until it is loaded.
 };
 
 // One matrix to load, and its place in a product.
@@ -67,7 +72,8 @@ class Backend {
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 
   // Allocates all weights and scratch, and loads them from `source`. Call it once. What does not
-  // fit is refused before anything is read, with a range of layers that would.
+  // fit is refused with a range of layers that would: before anything is read or, where sizes
+  // depend on the weights, as soon as it is certain.
   absl::Status Load(const WeightSource& source, const Residency& residency,
                     const LoadProgress& progress);
 
@@ -99,6 +105,10 @@ class Backend {
   virtual absl::Status Allocate() = 0;
   virtual absl::Status LoadParameters(int layer, Parameters parameters) = 0;
   virtual absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) = 0;
+  virtual absl::Status FinishLoad() { return absl::OkStatus(); }
+
+  // Adds to what was measured, and fails if the whole no longer fits.
+  absl::Status Grow(int layer, std::int64_t layer_bytes, std::int64_t scratch_bytes);
 
  private:
   Residency residency_;

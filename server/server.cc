@@ -148,8 +148,9 @@ void Server::SetHealth(bool ready) {
 absl::Status Server::Load(const LoadProgress& progress) {
   EXPERTD_RETURN_IF_ERROR(backend_->Load(*model_.weights, residency_, progress));
   EXPERTD_RETURN_IF_ERROR(WarmUp());
-  resident_bytes_ = backend_->footprint().scratch;
-  for (const auto& [layer, bytes] : backend_->footprint().layers) resident_bytes_ += bytes;
+  const Footprint& footprint = backend_->footprint();
+  resident_bytes_ = footprint.weights() + footprint.scratch;
+  path_->SetWeightBytes(footprint.weights());
   engine_.Open();
   SetHealth(/*ready=*/true);
   return absl::OkStatus();

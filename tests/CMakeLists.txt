@@ -5,7 +5,7 @@ function(add_tests target)
   add_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE GTest::gmock_main)
   # Test bodies are slow to optimise and gain nothing from it.
-  target_compile_options(${target} PRIVATE -O1)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()
 
@@ -25,6 +25,10 @@ add_tests(expertd_layer_tests
   tensor/safetensors_test.cc)
 target_link_libraries(expertd_layer_tests
   PRIVATE expertd_checkpoint expertd_devices expertd_reference hwy::hwy)
+if(EXPERTD_CUDA)
+  target_sources(expertd_layer_tests
+    PRIVATE kernels/squeezed_codes_test.cc kernels/squeezed_layer_test.cc kernels/unsqueeze.cu)
+endif()
 
 # Without gRPC, whose own locks ThreadSanitizer cannot follow.
 add_tests(expertd_engine_tests

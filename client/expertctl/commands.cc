@@ -92,6 +92,7 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
   line("shared_width", info.shared_width);
   line("needs_router_input", info.needs_router_input ? "true" : "false");
   line("formats", absl::StrJoin(info.formats, ", "));
+  line("weight_bytes", info.weight_bytes);
   line("compute_dtype", DTypeText(info.compute_dtype));
   line("max_batch_tokens", info.max_batch_tokens);
   line("max_message_bytes", info.max_message_bytes);

@@ -180,6 +180,7 @@ nb::dict ToFields(const ModelInfo& info) {
   fields["shared_width"] = info.shared_width;
   fields["needs_router_input"] = info.needs_router_input;
   fields["formats"] = info.formats;
+  fields["weight_bytes"] = info.weight_bytes;
   nb::list servers;
   for (const ServerInfo& server : info.servers) servers.append(ToFields(server));
   fields["servers"] = servers;

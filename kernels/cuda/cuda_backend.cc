@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda_backend.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace expertd::gpu {
@@ -10,12 +11,11 @@ constexpr std::int64_t kDriverReserveBytes = 128 << 20;
 
 constexpr int kTransfers = 2;
 
-// What cudaMalloc takes for the memory of a DeviceLayer or Scratch.
 template <typename Memory, typename... Arguments>
 std::int64_t BytesOf(const Arguments&... arguments) {
   Arena arena;
   const Memory counted(arguments..., arena);
-  return RoundUp(arena.bytes(), kPageBytes);
+  return arena.bytes();
 }
 
 }  // namespace
@@ -46,32 +46,42 @@ absl::StatusOr<Footprint> CudaBackend::Measure() {
   std::size_t free = 0;
   std::size_t total = 0;
   EXPERTD_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "to measure free memory"));
-  Footprint footprint = {.scratch = BytesOf<Scratch>(residency()) +
-                                    kTransfers * Transfer::DeviceBytes(residency()) +
-                                    kDriverReserveBytes,
-                         .free = static_cast<std::int64_t>(free)};
-  for (const auto& layer : residency().layers) {
-    footprint.layers[layer.first] = BytesOf<DeviceLayer>(residency(), layer.first);
+  Footprint footprint = {.free = static_cast<std::int64_t>(free)};
+  scratch_bytes_ = BytesOf<Scratch>(residency());
+  for (const auto& [number, formats] : residency().layers) {
+    Arena arena;
+    const DeviceLayer layer(residency(), number, arena);
+    footprint.layers[number] = arena.bytes();
+    for (const Product product : kProducts) {
+      const PackedShape& shape = layer.shapes[product];
+      if (residency().CountOf(product) == 0) continue;
+      footprint.layers[number] += residency().CountOf(product) * shape.least_bytes();
+      footprint.may_grow |= shape.squeezable;
+      scratch_bytes_ = std::max(scratch_bytes_, Loader::WorkbenchBytes(shape));
+    }
   }
+  footprint.scratch = RoundUp(scratch_bytes_, kPageBytes) +
+                      kTransfers * Transfer::DeviceBytes(residency()) + kDriverReserveBytes;
   return footprint;
 }
 
 absl::Status CudaBackend::Allocate() {
-  const auto allocate = [&](std::int64_t bytes) -> absl::StatusOr<Arena> {
-    EXPERTD_ASSIGN_OR_RETURN(memory_.emplace_back(), AllocateDevice(bytes, stream()));
-    return Arena(memory_.back().get());
-  };
-  for (const auto& [layer, bytes] : footprint().layers) {
-    EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(bytes));
+  for (const auto& [layer, bytes] : footprint().layers) weights_.Expect(bytes);
+  for (const auto& [layer, formats] : residency().layers) {
+    EXPERTD_ASSIGN_OR_RETURN(std::byte* const memory,
+                             weights_.Take(BytesOf<DeviceLayer>(residency(), layer), stream()));
+    Arena arena(memory);
     layers_.try_emplace(layer, residency(), layer, arena);
   }
-  EXPERTD_ASSIGN_OR_RETURN(Arena arena, allocate(BytesOf<Scratch>(residency())));
+  EXPERTD_ASSIGN_OR_RETURN(scratch_memory_, AllocateDevice(scratch_bytes_, stream()));
+  Arena arena(scratch_memory_.get());
   scratch_ = Scratch(residency(), arena);
   for (int i = 0; i < kTransfers; ++i) {
     EXPERTD_ASSIGN_OR_RETURN(Transfer transfer, Transfer::Create(residency(), stream()));
     transfers_.push_back(std::move(transfer));
   }
-  EXPERTD_ASSIGN_OR_RETURN(loader_, Loader::Create(residency().spec, stream()));
+  EXPERTD_ASSIGN_OR_RETURN(loader_,
+                           Loader::Create(residency().spec, scratch_memory_.get(), stream()));
   return absl::OkStatus();
 }
 
@@ -80,7 +90,27 @@ absl::Status CudaBackend::LoadParameters(int layer, Parameters parameters) {
 }
 
 absl::Status CudaBackend::LoadMatrix(const WeightSource& source, const MatrixSlot& slot) {
-  return loader_->LoadMatrix(source, slot, layers_.at(slot.weights.layer));
+  const DeviceLayer& layer = layers_.at(slot.weights.layer);
+  const PackedShape& shape = layer.shapes[slot.product];
+  EXPERTD_RETURN_IF_ERROR(loader_->PackFactor(source, slot, shape));
+  if (shape.gated && slot.factor == 0) return absl::OkStatus();
+
+  HeldMatrix held;
+  EXPERTD_ASSIGN_OR_RETURN(held.pair_bytes, loader_->ChoosePairBytes(shape));
+  const std::int64_t bytes = shape.BytesWith(held.pair_bytes);
+  const std::int64_t growth = bytes - shape.least_bytes();
+  EXPERTD_RETURN_IF_ERROR(Grow(slot.weights.layer, growth, weights_.WasteOf(bytes)));
+  weights_.Expect(growth);
+  EXPERTD_ASSIGN_OR_RETURN(held.data, weights_.Take(bytes, stream()));
+  return loader_->Store(shape, held, layer.matrices[slot.product] + slot.index);
+}
+
+absl::Status CudaBackend::FinishLoad() {
+  EXPERTD_RETURN_IF_ERROR(Check(cudaMemsetAsync(scratch_memory_.get(), 0, scratch_bytes_, stream()),
+                                "to clear memory"));
+  EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream()), "to load weights"));
+  loader_.reset();
+  return absl::OkStatus();
 }
 
 Pipeline CudaBackend::PipelineFor(const Batch& batch) const {

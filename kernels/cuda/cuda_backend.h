@@ -12,6 +12,7 @@
 #include "kernels/cuda/pipeline.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/cuda/transfer.h"
+#include "kernels/cuda/weight_pool.h"
 
 namespace expertd::gpu {
 
@@ -38,12 +39,15 @@ class CudaBackend final : public Backend {
   absl::Status Allocate() override;
   absl::Status LoadParameters(int layer, Parameters parameters) override;
   absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override;
+  absl::Status FinishLoad() override;
 
   std::string name_;
   int sm_count_ = 0;
   Stream stream_;
-  std::vector<DeviceMemory> memory_;
+  WeightPool weights_;
   std::map<int, DeviceLayer> layers_;
+  std::int64_t scratch_bytes_ = 0;
+  DeviceMemory scratch_memory_;  // The loader's workbench, until the load is finished.
   Scratch scratch_;
   std::unique_ptr<Loader> loader_;
   std::vector<Transfer> transfers_;  // Batches take them in turn.

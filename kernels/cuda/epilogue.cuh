@@ -103,7 +103,7 @@ class Epilogue {
 
   EXPERTD_INLINE const Affine* AffineOf(int block, int half) const {
     const int thread = threadIdx.x % kWarpgroupSize;
-    return reinterpret_cast<const Affine*>(item_.matrix + work_.shape.affine_offset) +
+    return reinterpret_cast<const Affine*>(item_.matrix) +
            (2 * item_.first_pair + first_block_ + block) * kBlockRows + thread / kWarpSize * 16 +
            8 * half + thread % kWarpSize / 4;
   }

@@ -95,7 +95,7 @@ class Fp8WideMultiplier {
   EXPERTD_INLINE static void ApplyAffine(const ProductWork& work, const Item& item, Sums& sums) {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      const Affine* rows = reinterpret_cast<const Affine*>(item.matrix + work.shape.affine_offset) +
+      const Affine* rows = reinterpret_cast<const Affine*>(item.matrix) +
                            (item.first_pair + min(pair, item.pairs - 1)) * kPairRows +
                            threadIdx.x % 4 * 2;
       ForEachOfPair([&](int j, int half, int t) {

@@ -32,6 +32,14 @@ constexpr int BlockBytes(Format format) {
   return format == Format::kMxfp4 ? kMxfp4CodeBytes + kMxfp4ScaleBytes : kBlockRows * kStepBytes;
 }
 
+constexpr int PairBytes(Format format) { return 2 * BlockBytes(format); }
+
+// A BF16 matrix is then squeezed (squeezed_codes.cuh), and all its pairs get the room of the one
+// with the most escapes. It stays plain if that would save less than a bit a weight.
+inline constexpr int kLeastSqueezedBytes = PairBytes(Format::kPlain) * 12 / 16 + 64;
+inline constexpr int kMostSqueezedBytes = PairBytes(Format::kPlain) * 15 / 16;
+inline constexpr int kPairAlignment = 64;  // What memory reads at once.
+
 // The byte offset of a row's 16-byte chunk, in a block or a tile of activations. The swizzle
 // spreads each column of chunks over all the banks of shared memory.
 constexpr int SwizzledOffset(int row, int chunk) {
@@ -61,29 +69,42 @@ struct alignas(8) Affine {
   float bias;
 };
 
-// One packed matrix: its pairs, then StepScales [pairs, steps] and Affine [rows] if it has them.
+// One packed matrix: Affine [rows] and StepScales [pairs, steps] if it has them, then its pairs.
 struct PackedShape {
   PackedShape() = default;
-  PackedShape(const ProductSpec& product, Format held_as)
+  PackedShape(const ProductSpec& product, Format held_as, bool squeezes_plain)
       : format(held_as),
+        squeezable(squeezes_plain && format == Format::kPlain),
         gated(product.gated()),
         has_affine(product.biased() || format == Format::kFp8Channel || format == Format::kMxfp4),
         pairs(CeilDiv(product.shape.outputs * (gated ? 2 : 1), kPairRows)),
         steps(CeilDiv(product.shape.inputs, StepTerms(format))),
-        scales_offset(std::int64_t{pairs} * steps * 2 * BlockBytes(format)),
-        affine_offset(scales_offset +
-                      (IsFp8(format) ? pairs * steps * int{sizeof(StepScales)} : 0)),
-        bytes(RoundUp(affine_offset + (has_affine ? pairs * kPairRows * int{sizeof(Affine)} : 0),
-                      256)) {}
+        scales_offset(has_affine ? pairs * kPairRows * int{sizeof(Affine)} : 0),
+        pairs_offset(RoundUp(
+            scales_offset + (IsFp8(format) ? pairs * steps * int{sizeof(StepScales)} : 0), 256)) {}
+
+  std::int64_t BytesWith(int pair_bytes) const {
+    return RoundUp(pairs_offset + std::int64_t{pairs} * steps * pair_bytes, 256);
+  }
+  std::int64_t most_bytes() const { return BytesWith(PairBytes(format)); }
+  std::int64_t least_bytes() const {
+    return squeezable ? BytesWith(kLeastSqueezedBytes) : most_bytes();
+  }
 
   Format format = Format::kPlain;
+  bool squeezable = false;
   bool gated = false;
   bool has_affine = false;
   int pairs = 0;
   int steps = 0;
-  std::int64_t scales_offset = 0;
-  std::int64_t affine_offset = 0;
-  std::int64_t bytes = 0;
+  int scales_offset = 0;
+  int pairs_offset = 0;
+};
+
+// Where a packed matrix lies. Its pairs are smaller than its format's if it is squeezed.
+struct alignas(16) HeldMatrix {
+  std::byte* data = nullptr;
+  int pair_bytes = 0;
 };
 
 // The router is `terms` matrices [rows, stride] in the compute type: one that is wider than that

@@ -4,8 +4,24 @@
 #include <utility>
 
 namespace expertd::gpu {
+namespace {
 
-absl::StatusOr<std::unique_ptr<Loader>> Loader::Create(const LayerSpec& spec, cudaStream_t stream) {
+constexpr int kBytesBeforeMatrix = 256;
+
+}  // namespace
+
+Loader::Loader(const LayerSpec& spec, std::byte* workbench, cudaStream_t stream)
+    : spec_(spec),
+      stream_(stream),
+      largest_pair_(reinterpret_cast<int*>(workbench)),
+      matrix_(workbench + kBytesBeforeMatrix) {}
+
+std::int64_t Loader::WorkbenchBytes(const PackedShape& shape) {
+  return kBytesBeforeMatrix + shape.most_bytes();
+}
+
+absl::StatusOr<std::unique_ptr<Loader>> Loader::Create(const LayerSpec& spec, std::byte* workbench,
+                                                       cudaStream_t stream) {
   std::int64_t bytes = ShapeOf(spec, Role::kRouter).elements() * SizeOf(DType::kF32);
   for (const Product product : kProducts) {
     // Quantised codes and their scales take no more than 16-bit ones and a float for each output.
@@ -15,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Loader>> Loader::Create(const LayerSpec& spec, cu
     for (int i = 0; i < 2; ++i) arena.Take<float>(shape.outputs);
     bytes = std::max(bytes, arena.bytes());
   }
-  std::unique_ptr<Loader> loader(new Loader(spec, stream));
+  std::unique_ptr<Loader> loader(new Loader(spec, workbench, stream));
   for (Staging& staging : loader->staging_) {
     EXPERTD_ASSIGN_OR_RETURN(staging.memory, AllocatePinned(bytes));
     EXPERTD_ASSIGN_OR_RETURN(staging.packed, CreateEvent());
@@ -38,11 +54,7 @@ absl::Status Loader::WithStaging(const Pack& pack) {
 absl::Status Loader::LoadParameters(const Parameters& parameters, const DeviceLayer& layer) {
   for (const auto& [role, values] : parameters) {
     if (role == Role::kRouter) continue;
-    // It returns once pageable memory has been read.
-    EXPERTD_RETURN_IF_ERROR(
-        Check(cudaMemcpyAsync(layer[role], values.data(), values.size() * sizeof(float),
-                              cudaMemcpyHostToDevice, stream_),
-              "to copy weights"));
+    EXPERTD_RETURN_IF_ERROR(Copy(layer[role], values.data(), values.size() * sizeof(float)));
   }
   return WithStaging([&](Arena& arena, Chain& chain) {
     const std::vector<float>& values = parameters.at(Role::kRouter);
@@ -53,9 +65,12 @@ absl::Status Loader::LoadParameters(const Parameters& parameters, const DeviceLa
   });
 }
 
-absl::Status Loader::LoadMatrix(const WeightSource& source, const MatrixSlot& slot,
-                                const DeviceLayer& layer) {
-  const PackedShape& packed = layer.shapes[slot.product];
+absl::Status Loader::PackFactor(const WeightSource& source, const MatrixSlot& slot,
+                                const PackedShape& packed) {
+  if (slot.factor == 0) {
+    EXPERTD_RETURN_IF_ERROR(Check(
+        cudaMemsetAsync(largest_pair_, 0, WorkbenchBytes(packed), stream_), "to clear memory"));
+  }
   const MatrixShape shape = ShapeOf(spec_, slot.weights.role);
   const Encoding encoding = EncodingFor(packed.format, spec_.compute_type, shape);
   return WithStaging([&](Arena& arena, Chain& chain) {
@@ -73,9 +88,40 @@ absl::Status Loader::LoadMatrix(const WeightSource& source, const MatrixSlot& sl
       EXPERTD_RETURN_IF_ERROR(source.Read(*slot.bias, DType::kF32, std::as_writable_bytes(bias)));
     }
     LaunchPack({shape, encoding, slot.factor, codes.data(), scales.data(), bias.data()}, packed,
-               layer.matrices[slot.product] + slot.index * packed.bytes, chain);
+               matrix_, chain);
     return absl::OkStatus();
   });
+}
+
+absl::StatusOr<int> Loader::ChoosePairBytes(const PackedShape& packed) {
+  if (!packed.squeezable) return PairBytes(packed.format);
+  Chain chain = {.stream = stream_};
+  LaunchSurvey(matrix_ + packed.pairs_offset, packed.pairs * packed.steps, largest_pair_, chain);
+  EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to survey weights"));
+  int bytes = 0;
+  EXPERTD_RETURN_IF_ERROR(Copy(&bytes, largest_pair_, sizeof bytes));
+  EXPERTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_), "to survey weights"));
+  return bytes > kMostSqueezedBytes ? PairBytes(packed.format) : RoundUp(bytes, kPairAlignment);
+}
+
+absl::Status Loader::Store(const PackedShape& packed, const HeldMatrix& held,
+                           HeldMatrix* table_entry) {
+  const bool squeezed = held.pair_bytes < PairBytes(packed.format);
+  if (squeezed) {
+    Chain chain = {.stream = stream_};
+    LaunchSqueeze(matrix_ + packed.pairs_offset, packed.pairs * packed.steps, held.pair_bytes,
+                  held.data + packed.pairs_offset, chain);
+    EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to squeeze weights"));
+  }
+  EXPERTD_RETURN_IF_ERROR(
+      Copy(held.data, matrix_, squeezed ? packed.pairs_offset : packed.most_bytes()));
+  return Copy(table_entry, &held, sizeof held);
+}
+
+// It returns once pageable memory has been read.
+absl::Status Loader::Copy(void* target, const void* source, std::size_t bytes) {
+  return Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream_),
+               "to copy weights");
 }
 
 }  // namespace expertd::gpu

@@ -9,14 +9,23 @@
 
 namespace expertd::gpu {
 
-// One matrix is read into pinned memory while the one before it is packed from there.
+// Factors are read into pinned memory, and packed from there into a matrix on the workbench, which
+// then goes to its place. One is read while the one before it is packed.
 class Loader {
  public:
-  static absl::StatusOr<std::unique_ptr<Loader>> Create(const LayerSpec& spec, cudaStream_t stream);
+  static std::int64_t WorkbenchBytes(const PackedShape& shape);
+
+  // `workbench` is device memory, enough for every shape that will be loaded.
+  static absl::StatusOr<std::unique_ptr<Loader>> Create(const LayerSpec& spec, std::byte* workbench,
+                                                        cudaStream_t stream);
 
   absl::Status LoadParameters(const Parameters& parameters, const DeviceLayer& layer);
-  absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot,
-                          const DeviceLayer& layer);
+
+  // A matrix takes these in order, the first for each of its factors.
+  absl::Status PackFactor(const WeightSource& source, const MatrixSlot& slot,
+                          const PackedShape& packed);
+  absl::StatusOr<int> ChoosePairBytes(const PackedShape& packed);
+  absl::Status Store(const PackedShape& packed, const HeldMatrix& held, HeldMatrix* table_entry);
 
  private:
   struct Staging {
@@ -24,7 +33,9 @@ class Loader {
     Event packed;
   };
 
-  Loader(const LayerSpec& spec, cudaStream_t stream) : spec_(spec), stream_(stream) {}
+  Loader(const LayerSpec& spec, std::byte* workbench, cudaStream_t stream);
+
+  absl::Status Copy(void* target, const void* source, std::size_t bytes);
 
   // Calls `pack(arena, chain)` with staging memory that the device has finished with.
   template <typename Pack>
@@ -32,6 +43,8 @@ class Loader {
 
   LayerSpec spec_;
   cudaStream_t stream_;
+  int* largest_pair_;  // The workbench: this, and then the matrix.
+  std::byte* matrix_;
   std::array<Staging, 2> staging_;
 };
 

@@ -13,8 +13,9 @@ DeviceLayer::DeviceLayer(const Residency& residency, int layer, Arena& arena)
         arena.Take<float>(ShapeOf(residency.spec, static_cast<Role>(number)).elements());
   }
   for (const Product product : kProducts) {
-    shapes[product] = {SpecOf(residency.spec, product), residency.layers.at(layer)[product]};
-    matrices[product] = arena.Take(residency.CountOf(product) * shapes[product].bytes);
+    shapes[product] = {SpecOf(residency.spec, product), residency.layers.at(layer)[product],
+                       residency.squeezes && residency.spec.compute_type == DType::kBF16};
+    matrices[product] = arena.Take<HeldMatrix>(residency.CountOf(product));
   }
 }
 

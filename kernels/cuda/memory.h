@@ -19,7 +19,7 @@ struct DeviceLayer {
   std::byte* router;
   std::array<float*, kNumRoles> parameters = {};  // All but the router and its gain.
   PerProduct<PackedShape> shapes;
-  PerProduct<std::byte*> matrices;
+  PerProduct<HeldMatrix*> matrices;  // Tables on the device. The matrices lie outside the arena.
 };
 
 // Rows in the compute type, and room to quantise them if any product that takes them is FP8.

@@ -6,7 +6,8 @@
 
 namespace expertd::gpu {
 
-// `Weights` supplies `kFormat`, the compute type `Element` and the main loop `Accumulate`.
+// `Weights` supplies `kFormat`, the compute type `Element` and the main loop `Accumulate`. If it
+// reads squeezed matrices, it names the format `Unsqueezed` for the others.
 template <typename Weights, Tile kTile>
 class BlockMultiplier {
   static constexpr bool kFp8 = StoresFp8(Weights::kFormat, kTile);
@@ -30,7 +31,15 @@ class BlockMultiplier {
     Finisher epilogue(work, item, first_block_, sums);
     if (!kFp8 && !epilogue.has_outputs()) return ring.Skip(work.shape.steps);
     epilogue.Prefetch();
-    Accumulate<8, kTile.tokens>(ring, epilogue.rows(), work.shape.steps, sums);
+    const auto accumulate = [&]<typename Loop>(Loop) EXPERTD_INLINE_LAMBDA {
+      Accumulate<Loop, 8, kTile.tokens>(ring, epilogue.rows(), work.shape.steps, sums);
+    };
+    if constexpr (requires { typename Weights::Unsqueezed; }) {
+      const bool squeezed = Uniform(item.pair_bytes) < PairBytes(Weights::kFormat);
+      squeezed ? accumulate(Weights()) : accumulate(typename Weights::Unsqueezed());
+    } else {
+      accumulate(Weights());
+    }
     if (epilogue.has_outputs()) epilogue.Finish(activation, weight_of_row);
     if (kFp8 && work.activated) {
       if constexpr (kFp8) epilogue.QuantizeAndStore(shared_.maxima[turn_ ^= 1]);
@@ -41,14 +50,14 @@ class BlockMultiplier {
 
  private:
   // The main loop, at the narrowest width from kLeast to kMost that holds `rows`.
-  template <int kLeast, int kMost, typename Reader>
+  template <typename Loop, int kLeast, int kMost, typename Reader>
   EXPERTD_INLINE void Accumulate(Reader& ring, int rows, int steps, Finisher::Sums& sums) const {
     if constexpr (kLeast < kMost) {
       constexpr int kMiddle = (kLeast + kMost) / 16 * 8;
-      if (rows <= kMiddle) return Accumulate<kLeast, kMiddle>(ring, rows, steps, sums);
-      return Accumulate<kMiddle + 8, kMost>(ring, rows, steps, sums);
+      if (rows <= kMiddle) return Accumulate<Loop, kLeast, kMiddle>(ring, rows, steps, sums);
+      return Accumulate<Loop, kMiddle + 8, kMost>(ring, rows, steps, sums);
     } else {
-      Weights::template Accumulate<kMost>(ring, steps, first_block_, sums);
+      Loop::template Accumulate<kMost>(ring, steps, first_block_, sums);
       Clear<kMost>(sums);  // So that the main loop may use their registers.
     }
   }

@@ -70,7 +70,8 @@ __global__ void PackKernel(UnpackedMatrix matrix, PackedShape shape, std::byte* 
   const int row = packed_row % kBlockRows;
   const int term = column % StepTerms(format);
   const std::int64_t pair = packed_row / kPairRows * shape.steps + column / StepTerms(format);
-  std::byte* block = packed + (2 * pair + packed_row / kBlockRows % 2) * BlockBytes(format);
+  std::byte* block =
+      packed + shape.pairs_offset + (2 * pair + packed_row / kBlockRows % 2) * BlockBytes(format);
   const std::int64_t element = std::int64_t{output} * matrix.shape.inputs + column;
 
   if (format == Format::kPlain) {
@@ -85,7 +86,7 @@ __global__ void PackKernel(UnpackedMatrix matrix, PackedShape shape, std::byte* 
     }
   }
   if (column > 0 || !shape.has_affine) return;
-  reinterpret_cast<Affine*>(packed + shape.affine_offset)[packed_row] = {
+  reinterpret_cast<Affine*>(packed)[packed_row] = {
       .scale = format == Format::kFp8Channel ? scale()
                : format == Format::kMxfp4    ? kMxfp4Divisor
                                              : 1,

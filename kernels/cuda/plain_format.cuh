@@ -9,6 +9,7 @@ template <typename ComputeType>
 struct PlainFormat {
   static constexpr Format kFormat = Format::kPlain;
   using Element = ComputeType;
+  static constexpr bool kThreadsRead = false;
   template <Tile kTile>
   using Multiplier = BlockMultiplier<PlainFormat, kTile>;
 

@@ -11,7 +11,7 @@
 // The loader or the announcer also draws the items.
 // Weights never wait for activations, so a down item's weights arrive while its inputs are made.
 //
-// A weight format supplies `kFormat` and a `Multiplier`: see multiplier.cuh and plain_format.cuh.
+// A weight format supplies `kFormat`, `kThreadsRead` and a `Multiplier`: see plain_format.cuh.
 #pragma once
 
 #include "kernels/cuda/block_plan.cuh"
@@ -28,16 +28,17 @@ struct ProductBlock {
   static constexpr bool kFew = kRegime == Regime::kFew;
   static constexpr bool kWide = kRegime >= Regime::kWide;
   static constexpr bool kFp8 = IsFp8(Weights::kFormat);
-  static constexpr int kPairBytes = 2 * BlockBytes(Weights::kFormat);
   static constexpr int kMultipliers = kTile.groups * kWarpgroupSize;
   static constexpr int kThreads = (1 + kTile.groups) * kWarpgroupSize;
   using Gatherer =
       std::conditional_t<kFp8 && !StoresFp8(Weights::kFormat, kTile), QuantizingGatherer<kTile>,
                          CopyingGatherer<Weights::kFormat, kTile>>;
   using OwnPlan = std::conditional_t<kFew, BlockPlan, char>;
-  // It leaves room on the SM for finalize to start.
-  using Ring = StageRing<Weights::kFormat, kTile,
-                         222 * 1024 - sizeof(OwnPlan) - sizeof(typename Gatherer::Shared)>;
+  // It leaves room on the SM for finalize to start. For few tokens, more reads in flight would only
+  // delay the ones that are waited for.
+  static constexpr int kRingBytes =
+      (kFew ? 160 : 222) * 1024 - sizeof(OwnPlan) - sizeof(typename Gatherer::Shared);
+  using Ring = StageRing<Weights::kFormat, Weights::kThreadsRead, kTile, kRingBytes>;
   static constexpr int kItems = 4;
   using Multiplier = Weights::template Multiplier<kTile>;
   static_assert(kTile.tokens >= kFewTokens);
@@ -136,26 +137,31 @@ struct ProductBlock {
       if (item.matrix == nullptr) return;
       const PackedShape& shape = list.products[item.product].shape;
       const int steps = shape.steps;
-      const auto* scales = reinterpret_cast<const StepScales*>(item.matrix + shape.scales_offset);
+      const std::int64_t first = item.first_pair * steps;
+      const std::byte* weights = item.matrix + shape.pairs_offset + first * item.pair_bytes;
+      const auto* scales =
+          reinterpret_cast<const StepScales*>(item.matrix + shape.scales_offset) + first;
       const std::uint64_t policy = CachePolicy(item.sole_reader);
-      for (int step = 0; step < steps; ++step, stage.Advance(Ring::kStages)) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, weights += item.pair_bytes, ++scales) {
         Barrier& full = ring.full[stage.index];
         ring.free[stage.index].Wait(stage.parity ^ 1);
-        full.ArriveExpecting(item.pairs * (kPairBytes + (kFp8 ? sizeof(StepScales) : 0)));
+        full.ArriveExpecting(item.pairs * (item.pair_bytes + (kFp8 ? sizeof(StepScales) : 0)));
         // Only now, so that the twin's bytes never arrive before they are expected.
         if (kTile.cluster > 1) ring.free_in_twin[stage.index].MeetTwin(stage.parity);
 #pragma unroll
         for (int p = 0; p < kTile.pairs; ++p) {
-          if (p == item.pairs) break;
+          if (p > 0 && p == item.pairs) break;
           if (kTile.cluster > 1 && p != ClusterRank()) continue;
-          const std::int64_t index = (item.first_pair + p) * steps + step;
           CopyBulk<kTile.cluster>(ring.stages[stage.index].weights[2 * p],
-                                  item.matrix + index * kPairBytes, kPairBytes, full, policy);
+                                  weights + p * steps * item.pair_bytes, item.pair_bytes, full,
+                                  policy);
           if constexpr (kFp8) {
-            CopyBulk<kTile.cluster>(&ring.scales[stage.index].weights[p], scales + index,
+            CopyBulk<kTile.cluster>(&ring.scales[stage.index].weights[p], scales + p * steps,
                                     sizeof(StepScales), full, CachePolicy(false));
           }
         }
+        stage.Advance(Ring::kStages);
       }
     }
   }
@@ -234,17 +240,19 @@ __global__ void __launch_bounds__(ProductBlock<Weights, kRegime>::kThreads, 1)
   if (warp == 0) block.InitBarriers();
   __syncthreads();
   if (Block::kTile.cluster > 1) SyncCluster();
+  if (!Block::kWide && warp == 1) PrefetchMatrixTables(pass, list);
+  if (kRegime == Regime::kNarrow && warp == 2) PrefetchFirstWeights(pass, list);
 
-  // Wide tiles' multipliers borrow registers. FP8's gatherers have fewer rows, and can lend more.
+  // Wide tiles' multipliers borrow registers.
   if (warp >= 4) {
-    if constexpr (Block::kWide) GrowRegisters<Block::kFp8 ? 224 : 216>();
+    if constexpr (Block::kWide) GrowRegisters<224>();
     block.Multiply(pass, list);
   } else {
-    if constexpr (Block::kWide) ShrinkRegisters<Block::kFp8 ? 56 : 72>();
+    if constexpr (Block::kWide) ShrinkRegisters<56>();
     if (warp >= 4 - kGatherers / kWarpSize) {
       block.Gather(pass, list);
-    } else if (threadIdx.x == 0) {
-      block.Load(pass, list);
+    } else if (warp == 0) {
+      if (ElectOne()) block.Load(pass, list);
     } else if (threadIdx.x == kWarpSize) {
       block.Announce(pass, list);
     }

@@ -1,10 +1,23 @@
+// BF16 weights: squeezed, but for the matrices that would gain too little.
+#include "kernels/cuda/decoded_format.cuh"
 #include "kernels/cuda/plain_format.cuh"
 #include "kernels/cuda/products.cuh"
+#include "kernels/cuda/squeezed_codes.cuh"
 
 namespace expertd::gpu {
+namespace {
+
+struct Bf16Format : DecodedFormat<SqueezedCodes> {
+  static constexpr Format kFormat = Format::kPlain;
+  using Unsqueezed = PlainFormat<Element>;
+  template <Tile kTile>
+  using Multiplier = BlockMultiplier<Bf16Format, kTile>;
+};
+
+}  // namespace
 
 void LaunchBf16Products(const Pass& pass, const ProductList& list, Chain& chain) {
-  LaunchProducts<PlainFormat<__nv_bfloat16>>(pass, list, chain);
+  LaunchProducts<Bf16Format>(pass, list, chain);
 }
 
 }  // namespace expertd::gpu

@@ -10,6 +10,7 @@ namespace {
 struct Fp8Format {
   static constexpr Format kFormat = Format::kFp8Block;
   using Element = __nv_bfloat16;
+  static constexpr bool kThreadsRead = true;
   template <Tile kTile>
   using Multiplier = std::conditional_t<kTile.granule == kBlockRows, Fp8WideMultiplier<kTile>,
                                         BlockMultiplier<Fp8Format, kTile>>;

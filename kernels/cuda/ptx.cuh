@@ -26,13 +26,35 @@ __device__ inline void PrefetchToL2(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
+__device__ inline void PrefetchToL1(const void* data) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
+}
+
 // Both must be multiples of 16.
 __device__ inline void PrefetchBulkToL2(const void* first, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
+// The bits of `ones` where `mask` is set, and else those of `zeros`. Written out, a constant mask
+// would take two instructions.
+__device__ inline std::uint32_t Select(std::uint32_t mask, std::uint32_t ones,
+                                       std::uint32_t zeros) {
+  std::uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(bits) : "r"(mask), "r"(ones), "r"(zeros));
+  return bits;
+}
+
 // Tells the compiler that the whole warp has this value, so that it can use uniform registers.
 __device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// True in one lane of a whole warp. The compiler then knows that the lane is alone, and needs no
+// loop over lanes around a bulk copy.
+__device__ inline bool ElectOne() {
+  int elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
 
 // For what a running block is sure to bring about. The bound turns a bug into an error.
 template <typename Condition>

@@ -19,7 +19,8 @@ struct Cursor {
   int parity = 0;
 };
 
-template <Format kFormat, Tile kTile, int kBytes>
+// Where threads read a stage themselves, and not only through products, each of them frees it.
+template <Format kFormat, bool kThreadsRead, Tile kTile, int kBytes>
 struct StageRing {
   // The swizzle repeats every 1024 bytes.
   struct alignas(1024) Stage {
@@ -32,8 +33,6 @@ struct StageRing {
     float tokens[IsFp8(kFormat) ? kTile.tokens : 1];
   };
   static constexpr int kStages = kBytes / (sizeof(Stage) + sizeof(Scales));
-  // Where threads read a stage themselves, and not only through products, each of them frees it.
-  static constexpr bool kThreadsRead = kFormat != Format::kPlain;
   static constexpr int kFreers = kTile.groups * (kThreadsRead ? kWarpgroupSize : 4);
 
   // A multiplier's view: it takes the stages in order, and frees them in order.

@@ -124,6 +124,12 @@ void LaunchPack(const UnpackedMatrix& matrix, const PackedShape& shape, std::byt
                 Chain& chain);
 void LaunchPackRouter(const LayerSpec& spec, const float* router, std::byte* packed, Chain& chain);
 
+// Raises `most_bytes` to the size of the largest of `count` BF16 pairs, once squeezed.
+void LaunchSurvey(const std::byte* plain_pairs, int count, int* most_bytes, Chain& chain);
+// `pair_bytes` must be no less than that, and a multiple of 16.
+void LaunchSqueeze(const std::byte* plain_pairs, int count, int pair_bytes, std::byte* pairs,
+                   Chain& chain);
+
 // Gathers `inputs` into `target` [T, stride], rounded to `dtype`.
 void LaunchIngest(const RowMap& inputs, void* target, DType dtype, int stride, Chain& chain);
 
@@ -150,7 +156,7 @@ void LaunchPlace(const Pass& pass, Chain& chain);
 // output = activation(row_weight * matrix * input + bias), for all tokens or by the plan. The input
 // of a routed product has a row for each token if it is activated, and otherwise for each slot.
 struct ProductWork {
-  const std::byte* matrices = nullptr;  // One for each expert held, or just one.
+  const HeldMatrix* matrices = nullptr;  // One for each expert held, or just one.
   PackedShape shape;
   Matrix input;
   Matrix output;

@@ -138,6 +138,16 @@ __device__ inline void PinAccumulator(Accumulator& d) {
   asm volatile("" : EXPERTD_ALL_SUMS::"memory");
 }
 
+// A store that never happens, for an operand that a product still reads when its loop turns over.
+// Without a later use, ptxas reserves those registers throughout the kernel, and runs out.
+__device__ inline void KeepUntilHere(const uint4& operand, int never_negative) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.lt.s32 p, %4, 0;\n@p st.shared.v4.b32 [%4], {%0,%1,%2,%3};\n}" ::"r"(
+          operand.x),
+      "r"(operand.y), "r"(operand.z), "r"(operand.w), "r"(never_negative)
+      : "memory");
+}
+
 // Zeroes the columns from kFirst on. ptxas would serialise the products if the zeros were made
 // after the first had begun.
 template <int kFirst = 0, int kBlocks>

@@ -16,6 +16,7 @@ namespace expertd::gpu {
 
 struct Item {
   const std::byte* matrix = nullptr;  // Null when there is no more work.
+  int pair_bytes = 0;
   int product = 0;
   int first_pair = 0;
   int pairs = 0;
@@ -32,6 +33,35 @@ struct PlanView {
   const int* token_of_row;
   const float* weight_of_row;
 };
+
+// By one warp, so that the first item need not wait for memory to say where its weights lie.
+__device__ inline void PrefetchMatrixTables(const Pass& pass, const ProductList& list) {
+  constexpr int kPerSector = 32 / sizeof(HeldMatrix);
+#pragma unroll 1
+  for (int product = 0; product < list.count; ++product) {
+    const ProductWork& work = list.products[product];
+#pragma unroll 1
+    for (int i = threadIdx.x % kWarpSize * kPerSector; i < (work.routed ? pass.held.count : 1);
+         i += kWarpSize * kPerSector) {
+      PrefetchToL1(work.matrices + i);
+    }
+  }
+}
+
+// By one warp. Memory is idle while the plan is made, so the first experts' weights can come to L2
+// already, if they are likely to be needed.
+__device__ inline void PrefetchFirstWeights(const Pass& pass, const ProductList& list) {
+  constexpr int kPairsPerBlock = 8;
+  const ProductWork& work = list.products[0];
+  const int lane = threadIdx.x % kWarpSize;
+  if (!work.routed || pass.tokens * pass.kind.top_k < pass.spec.num_experts) return;
+  const int per_matrix = work.shape.pairs * work.shape.steps;
+  const int pair = blockIdx.x * kPairsPerBlock + lane;
+  if (lane >= kPairsPerBlock || pair / per_matrix >= pass.held.count) return;
+  const HeldMatrix matrix = work.matrices[pair / per_matrix];
+  PrefetchBulkToL2(matrix.data + work.shape.pairs_offset + pair % per_matrix * matrix.pair_bytes,
+                   matrix.pair_bytes);
+}
 
 template <Tile kTile>
 class ItemFinder {
@@ -90,7 +120,9 @@ class ItemFinder {
       first_row += ClusterRank() * half;
       rows = ClusterRank() == 0 ? half : rows - half;
     }
-    return {.matrix = work.matrices + expert.expert * work.shape.bytes,
+    const HeldMatrix matrix = work.matrices[expert.expert];
+    return {.matrix = matrix.data,
+            .pair_bytes = matrix.pair_bytes,
             .product = product_,
             .first_pair = place * work.item_pairs,
             .pairs = min(work.item_pairs, work.shape.pairs - place * work.item_pairs),

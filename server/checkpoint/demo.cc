@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <numbers>
 #include <numeric>
 #include <vector>
@@ -15,8 +16,9 @@
 namespace expertd {
 namespace {
 
-// Presets have tens of billions of weights, so each is a table entry picked by 12 bits of a hash.
+// Presets have tens of billions of weights, so each is a table entry picked by 16 bits of a hash.
 constexpr int kLevels = 1 << 12;
+constexpr int kFineLevels = 1 << 16;  // Enough to include the rare values, tiny and huge.
 constexpr int kPicksPerHash = 4;
 
 // SplitMix64's output function.
@@ -27,29 +29,44 @@ std::uint64_t Hash(std::uint64_t seed, std::uint64_t counter) {
   return z ^ (z >> 31);
 }
 
-// The standard normal distribution's quantiles, by bisection.
-std::array<float, kLevels> NormalLevels() {
-  std::array<float, kLevels> levels = {};
-  for (int i = 0; i < kLevels; ++i) {
+// Those of a distribution that is symmetric about 0, by bisection.
+std::vector<float> Quantiles(int count, double (*share_below)(double)) {
+  std::vector<float> levels(count);
+  for (int i = 0; i < count / 2; ++i) {
     double x = 0;
-    for (int halvings = 0; halvings < 30; ++halvings) {
-      const bool below = std::erfc(-x / std::numbers::sqrt2) / 2 < (i + 0.5) / kLevels;
-      x += std::ldexp(below ? 4.0 : -4.0, -halvings);
+    for (int halvings = 0; halvings < 32; ++halvings) {
+      x += (share_below(x) < (i + 0.5) / count ? 32.0 : -32.0) / (1U << halvings);
     }
     levels[i] = static_cast<float>(x);
+    levels[count - 1 - i] = -levels[i];
   }
   return levels;
 }
 
-// `table` has kLevels elements.
-template <typename Element>
+// Student's t with 3 degrees of freedom, scaled to a variance of 1.
+double StudentShareBelow(double x) {
+  return 0.5 + (x / (1 + x * x) + std::atan(x)) / std::numbers::pi;
+}
+
+double NormalShareBelow(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
+
+std::vector<std::byte> TableOf(std::vector<float> levels, float deviation, float mean,
+                               DType dtype) {
+  for (float& level : levels) level = level * deviation + mean;
+  std::vector<std::byte> table(levels.size() * SizeOf(dtype));
+  Convert(DType::kF32, levels.data(), dtype, table.data(), std::ssize(levels));
+  return table;
+}
+
+// `table` has kCount elements.
+template <typename Element, int kCount = kLevels>
 void Pick(std::uint64_t seed, const void* table, std::span<std::byte> out) {
   using Picks = std::array<Element, kPicksPerHash>;
   const auto* levels = static_cast<const Element*>(table);
   const auto picks_at = [&](std::int64_t counter) {
     const std::uint64_t bits = Hash(seed, counter);
     Picks picks;
-    for (int i = 0; i < kPicksPerHash; ++i) picks[i] = levels[(bits >> (16 * i)) % kLevels];
+    for (int i = 0; i < kPicksPerHash; ++i) picks[i] = levels[(bits >> (16 * i)) % kCount];
     return picks;
   };
   const auto whole = static_cast<std::int64_t>(out.size() / sizeof(Picks));
@@ -66,7 +83,17 @@ void Pick(std::uint64_t seed, const void* table, std::span<std::byte> out) {
 class DemoWeights final : public WeightSource {
  public:
   DemoWeights(const LayerSpec& spec, std::vector<int> layers, Format routed, Format others)
-      : WeightSource(spec, std::move(layers)), routed_(routed), others_(others) {}
+      : WeightSource(spec, std::move(layers)), routed_(routed), others_(others) {
+    for (int number = 0; number < kNumRoles; ++number) {
+      const auto role = static_cast<Role>(number);
+      if (!IsLarge(role) || ShapeOf(spec, role).elements() == 0 ||
+          EncodingOf({.role = role}).dtype != DType::kBF16) {
+        continue;
+      }
+      static const std::vector<float> student = Quantiles(kFineLevels, StudentShareBelow);
+      heavy_tailed_[role] = TableOf(student, DeviationOf(role), 0, DType::kBF16);
+    }
+  }
 
   // Neighbouring blocks' scales differ, so that a mix-up shows.
   absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
@@ -125,6 +152,10 @@ class DemoWeights final : public WeightSource {
       Pick<std::uint8_t>(SeedOf(id), every_byte.data(), out);
       return absl::OkStatus();
     }
+    if (const auto table = heavy_tailed_.find(id.role); table != heavy_tailed_.end()) {
+      Pick<std::uint16_t, kFineLevels>(SeedOf(id), table->second.data(), out);
+      return absl::OkStatus();
+    }
     const bool factor = id.role == Role::kRouterGain || id.role == Role::kExpertScales ||
                         id.role == Role::kLatentGain || id.role == Role::kOutputGain;
     FillNormal(SeedOf(id), IsFloat(dtype) ? DeviationOf(id.role) : kE4m3Deviation, dtype, out,
@@ -134,6 +165,8 @@ class DemoWeights final : public WeightSource {
 
   Format routed_;
   Format others_;
+  // For BF16 matrices, whose size on a GPU depends on their outliers.
+  std::map<Role, std::vector<std::byte>> heavy_tailed_;
 };
 
 }  // namespace
@@ -148,11 +181,8 @@ absl::StatusOr<Preset> FindPreset(const std::string& name) {
 
 void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,
                 float mean) {
-  static const std::array<float, kLevels> standard = NormalLevels();
-  std::array<float, kLevels> scaled;
-  std::ranges::transform(standard, scaled.begin(), [&](float x) { return x * deviation + mean; });
-  alignas(float) std::array<std::byte, sizeof scaled> table;
-  Convert(DType::kF32, scaled.data(), dtype, table.data(), kLevels);
+  static const std::vector<float> normal = Quantiles(kLevels, NormalShareBelow);
+  const std::vector<std::byte> table = TableOf(normal, deviation, mean, dtype);
   const auto pick = SizeOf(dtype) == 1   ? Pick<std::uint8_t>
                     : SizeOf(dtype) == 2 ? Pick<std::uint16_t>
                                          : Pick<float>;

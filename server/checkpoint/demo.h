@@ -64,7 +64,8 @@ absl::StatusOr<Preset> FindPreset(const std::string& name);
 void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,
                 float mean = 0);
 
-// Layers 0 to num_layers - 1. Each matrix about keeps its input's variance. `spec` must be valid,
+// Layers 0 to num_layers - 1. Each matrix about keeps its input's variance; large BF16 ones follow
+// Student's t(3), whose tails are heavier than trained weights'. `spec` must be valid,
 // and for a quantised format compute in BF16; MXFP4 needs sizes that are multiples of 32. Shared
 // experts and projections have the routed experts' format, unless `others` gives one.
 std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers,

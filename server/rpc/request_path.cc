@@ -33,6 +33,13 @@ RequestPath::RequestPath(v1::DescribeResponse model, Engine& engine, BufferPool&
                          Metrics& metrics)
     : model_(std::move(model)), engine_(engine), pool_(pool), metrics_(metrics) {}
 
+absl::StatusOr<v1::DescribeResponse> RequestPath::Describe() const {
+  EXPERTD_RETURN_IF_ERROR(Availability());
+  v1::DescribeResponse description = model_;
+  description.set_weight_bytes(weight_bytes_);
+  return description;
+}
+
 void RequestPath::Run(EventLoop& loop, const Caller& caller, const v1::ForwardRequest& header,
                       const Payloads& payloads, const std::atomic<bool>& cancelled,
                       Respond respond) {

@@ -31,6 +31,9 @@ class RequestPath {
   RequestPath(v1::DescribeResponse model, Engine& engine, BufferPool& pool, Metrics& metrics);
 
   const v1::DescribeResponse& model() const { return model_; }
+  // The size is known only after the load. Call it before the engine opens.
+  void SetWeightBytes(std::int64_t bytes) { weight_bytes_ = bytes; }
+  absl::StatusOr<v1::DescribeResponse> Describe() const;
   absl::Status Availability() const { return engine_.Availability(); }
 
   // Calls `respond` exactly once, on any thread. `caller` and `cancelled` must last until then.
@@ -48,6 +51,7 @@ class RequestPath {
   void Answer(Exchange& exchange, const Outcome& outcome);
 
   const v1::DescribeResponse model_;
+  std::atomic<std::int64_t> weight_bytes_ = 0;
   Engine& engine_;
   BufferPool& pool_;
   Metrics& metrics_;

@@ -137,8 +137,8 @@ class ExpertsService::StreamCall final : public ServerCall {
 
 absl::StatusOr<grpc::ByteBuffer> ExpertsService::ReplyTo(
     const v1::DescribeRequest& /*request*/) const {
-  EXPERTD_RETURN_IF_ERROR(path_.Availability());
-  return Encode(path_.model(), {});
+  EXPERTD_ASSIGN_OR_RETURN(const v1::DescribeResponse description, path_.Describe());
+  return Encode(description, {});
 }
 
 void ExpertsService::AcceptCalls(Dispatcher& dispatcher) {

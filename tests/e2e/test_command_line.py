@@ -69,10 +69,23 @@ def test_bad_server_flags_are_refused_in_one_line(flags, text):
     assert text in refusal("expertd", *ANY_PORTS, *flags)
 
 
+def compare(part, whole):
+    """What differs in a part's description, with its weights as a share of the whole's."""
+    mine, theirs = part.describe(), whole.describe()
+    share = int(mine.pop("weight_bytes")) / int(theirs["weight_bytes"])
+    return dict(mine.items() - theirs.items()), pytest.approx(share, abs=0.02)
+
+
+def test_describe_gives_the_size_of_the_weights_as_held(demo, device):
+    weights = 4 * 16 * 3 * 256 * 128
+    bits = 8 * int(demo.describe()["weight_bytes"]) / weights
+    assert bits == pytest.approx(12.4 if device == "cuda" else 16.25, abs=0.15)
+
+
 def test_a_layer_range_keeps_numbers_bits_and_fingerprint(demo, device):
     x = random_tokens(3, 256)
     with Server("--demo", "--layers=2-3", f"--device={device}") as part:
-        assert part.describe() == demo.describe() | {"layers": "2-3"}
+        assert compare(part, demo) == ({"layers": "2-3"}, 1 / 2)
         outputs = [server.forward(3, hidden_states=x)["output"] for server in (demo, part)]
         assert torch.equal(*outputs)
 
@@ -80,9 +93,9 @@ def test_a_layer_range_keeps_numbers_bits_and_fingerprint(demo, device):
 def test_expert_shards_give_partial_sums_only_on_request(demo, device):
     x = random_tokens(20, 256)
     total = 0
-    for experts in ("0-4", "5-15"):
+    for experts, count in (("0-4", 5), ("5-15", 11)):
         with Server("--demo", f"--experts={experts}", f"--device={device}") as shard:
-            assert shard.describe() == demo.describe() | {"experts": experts}
+            assert compare(shard, demo) == ({"experts": experts}, count / 16)
             line = refusal("expertctl", *shard.forward_arguments(0, {"hidden_states": x}))
             assert "FAILED_PRECONDITION: allow_partial" in line
             total += shard.forward(0, "--allow_partial", hidden_states=x)["output"]

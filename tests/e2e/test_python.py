@@ -76,6 +76,7 @@ def test_describe_and_the_version(server, client):
     assert (info.layers, info.hidden_size, info.top_k) == ([0, 1, 2, 3], 256, 4)
     assert info.compute_dtype == "bfloat16"
     assert info.fingerprint == server.describe()["fingerprint"]
+    assert info.weight_bytes == int(server.describe()["weight_bytes"])
     assert [(s.address, s.error) for s in info.servers] == [(server.target, None)]
     assert info.version == expertd.__version__ == run("expertd", "--version").stdout.split()[1]
 

@@ -191,5 +191,20 @@ TEST(Load, RefusesWhatDoesNotFitAndSaysWhatWould) {
                 "needs 550 bytes (0.0 GB) and 499 bytes (0.0 GB) are free; layers 2-5 would fit"));
 }
 
+TEST(Load, StopsOnceLayersHaveGrownTooMuchAndExpectsTheRestToGrowAlike) {
+  const auto source = CreateDemoWeights(kRaggedSpec, 4);
+  const auto load = [&](FakeBackend& backend, int layers) {
+    backend.GrowLayersBy(30);
+    return backend.Load(*source, {*source, std::span(source->layers()).first(layers), 1}, nullptr);
+  };
+  FakeBackend too_small;
+  EXPECT_THAT(load(too_small, 4),
+              FailsWith(absl::StatusCode::kResourceExhausted,
+                        "at least 510 bytes (0.0 GB) and 499 bytes (0.0 GB) are free; layers 0-2"));
+  FakeBackend enough;
+  EXPECT_THAT(load(enough, 3), IsOk());
+  EXPECT_EQ(enough.footprint().weights(), 390);
+}
+
 }  // namespace
 }  // namespace expertd

@@ -167,6 +167,11 @@ void ForEachLayer(const std::function<void(const LayerSpec&, Format)>& visit) {
     SCOPED_TRACE(FormatName(format, DType::kBF16));
     visit(FullSpec(), format);
   }
+  LayerSpec squeezable = FullSpec();  // With no padded columns, a GPU holds it in 12 bits.
+  squeezable.hidden_size = 448;
+  squeezable.expert_width = squeezable.latent_size = 192;
+  squeezable.shared_width = 64;
+  visit(squeezable, Format::kPlain);
 }
 
 TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
@@ -192,7 +197,7 @@ TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
 // On a GPU these sizes take each kind of tile in turn. It is small enough for a race checker.
 TEST_P(Invariance, EveryKindOfTileGivesTheSameBits) {
   ForEachLayer([](LayerSpec spec, Format format) {
-    spec.hidden_size = 1696;  // More steps than any ring has stages.
+    spec.hidden_size += 1280;  // More steps than any ring has stages.
     LoadedLayer layer(NewBackend(), spec, 660, format);
     const std::vector<float> x = RandomTokens(spec, 660, 1);
     const std::vector<float> all = layer.Run(x).output;

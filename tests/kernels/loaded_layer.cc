@@ -32,11 +32,12 @@ void WriteInput(std::span<const float> x, Segment& segment) {
 }  // namespace
 
 LoadedLayer::LoadedLayer(std::unique_ptr<Backend> backend, std::unique_ptr<WeightSource> source,
-                         int max_tokens, std::optional<ExpertRange> experts)
+                         int max_tokens, std::optional<ExpertRange> experts, bool squeezes)
     : backend_(std::move(backend)), source_(std::move(source)), experts_(experts) {
   EXPECT_THAT(Validate(spec()), IsOk());
-  EXPECT_THAT(backend_->Load(*source_, {*source_, source_->layers(), max_tokens, experts}, nullptr),
-              IsOk());
+  Residency residency(*source_, source_->layers(), max_tokens, experts);
+  residency.squeezes = squeezes;
+  EXPECT_THAT(backend_->Load(*source_, residency, nullptr), IsOk());
 }
 
 LoadedLayer::LoadedLayer(std::unique_ptr<Backend> backend, const LayerSpec& spec, int max_tokens,

@@ -36,11 +36,13 @@ class LoadedLayer {
   };
 
   LoadedLayer(std::unique_ptr<Backend> backend, std::unique_ptr<WeightSource> source,
-              int max_tokens, std::optional<ExpertRange> experts = std::nullopt);
+              int max_tokens, std::optional<ExpertRange> experts = std::nullopt,
+              bool squeezes = true);
   LoadedLayer(std::unique_ptr<Backend> backend, const LayerSpec& spec, int max_tokens,
               Format format = Format::kPlain);
 
   const LayerSpec& spec() const { return source_->spec(); }
+  const Footprint& footprint() const { return backend_->footprint(); }
 
   Result Run(std::span<const float> x, const Form& form = {});
 

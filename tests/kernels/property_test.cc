@@ -51,7 +51,11 @@ void DrawRouter(Dice& dice, LayerSpec& spec) {
 
 // Quantisation errors average out only over enough values, so quantised layers are not tiny.
 LayerSpec DrawSpec(Dice& dice, bool quantized) {
-  const auto size = [&] { return quantized ? 32 * dice.From(7, 18) : dice.From(48, 500); };
+  // Only BF16 matrices of whole steps are squeezed.
+  const int unit = dice.From(0, 1) == 0 ? 1 : 64;
+  const auto size = [&] {
+    return quantized ? 32 * dice.From(7, 18) : RoundUp(dice.From(48, 500), unit);
+  };
   LayerSpec spec = {.hidden_size = size(), .expert_width = size()};
   DrawRouter(dice, spec);
   spec.activation = {static_cast<Function>(dice.From(0, static_cast<int>(Function::kCappedSilu))),

@@ -51,6 +51,9 @@ class FakeBackend final : public Backend {
     changed_.notify_all();
   }
 
+  // Each layer then turns out larger than the 100 bytes that were measured.
+  void GrowLayersBy(int bytes) { growth_ = bytes; }
+
   // The tokens of each batch so far, once at least `count` have started.
   std::vector<int> AwaitBatches(std::size_t count) {
     std::unique_lock lock(mutex_);
@@ -60,19 +63,20 @@ class FakeBackend final : public Backend {
 
  private:
   absl::StatusOr<Footprint> Measure() override {
-    Footprint footprint = {.scratch = 50, .free = 499};
+    Footprint footprint = {.scratch = 50, .free = 499, .may_grow = growth_ > 0};
     for (const auto& layer : residency().layers) footprint.layers[layer.first] = 100;
     return footprint;
   }
   absl::Status Allocate() override { return absl::OkStatus(); }
-  absl::Status LoadParameters(int /*layer*/, Parameters /*parameters*/) override {
-    return absl::OkStatus();
+  absl::Status LoadParameters(int layer, Parameters /*parameters*/) override {
+    return Grow(layer, growth_, 0);
   }
   absl::Status LoadMatrix(const WeightSource& /*source*/, const MatrixSlot& /*slot*/) override {
     return absl::OkStatus();
   }
 
   const bool asynchronous_;
+  int growth_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   Progress progress_ = Progress::kDone;

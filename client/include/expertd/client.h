@@ -81,7 +81,7 @@ struct ServerInfo {
 };
 
 // The fields of `expertd.v1.DescribeResponse`, for the ready servers together: `layers` are all
-// that any holds, and the experts are those of the layer with the fewest.
+// that any holds, the experts are those of the layer with the fewest, and `weight_bytes` is a sum.
 struct ModelInfo {
   std::string version;
   std::string family;
@@ -102,6 +102,7 @@ struct ModelInfo {
   int shared_width = 0;
   bool needs_router_input = false;
   std::vector<std::string> formats;
+  std::int64_t weight_bytes = 0;
   std::vector<ServerInfo> servers;
 };
 

@@ -21,7 +21,8 @@ class ServerInfo:
 class ModelInfo:
     """The fields of `expertd.v1.DescribeResponse`, for the ready servers together.
 
-    `layers` are all that any holds, and the experts are those of the layer with the fewest.
+    `layers` are all that any holds, the experts are those of the layer with the fewest, and
+    `weight_bytes` is a sum.
     """
 
     version: str
@@ -43,4 +44,5 @@ class ModelInfo:
     shared_width: int
     needs_router_input: bool
     formats: list[str]
+    weight_bytes: int
     servers: list[ServerInfo]

@@ -1,0 +1,129 @@
+// Squeezing BF16 weights and decoding them gives back every bit.
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <numeric>
+#include <random>
+
+#include "kernels/cuda/runtime.h"
+#include "server/checkpoint/checkpoint.h"
+#include "tests/kernels/unsqueeze.h"
+#include "tests/support/devices.h"
+#include "tests/support/matchers.h"
+
+namespace expertd::gpu {
+namespace {
+
+using Bits = std::vector<std::uint16_t>;
+
+constexpr int kPairWeights = PairBytes(Format::kPlain) / 2;
+
+class SqueezedBits : public DeviceTest {
+ protected:
+  // Squeezes a matrix, whatever that saves, and expects the same back. Returns each pair's size.
+  static std::vector<int> RoundTrip(const Bits& weights, int inputs) {
+    const MatrixShape matrix = {static_cast<int>(weights.size() / inputs), inputs};
+    const PackedShape shape({matrix, {Factor()}}, Format::kPlain, true);
+    const int count = shape.pairs * shape.steps;
+    const auto allocate = [](std::int64_t bytes) { return AllocateDevice(bytes, nullptr).value(); };
+    const auto run = [](auto launch, const auto&... arguments) {
+      Chain chain;
+      launch(arguments..., chain);
+      EXPECT_EQ(chain.error, cudaSuccess);
+    };
+    const auto fetch = []<typename Element>(std::vector<Element> values, const DeviceMemory& from) {
+      EXPECT_EQ(
+          cudaMemcpy(values.data(), from.get(), values.size() * sizeof(Element), cudaMemcpyDefault),
+          cudaSuccess);
+      return values;
+    };
+    const DeviceMemory codes = allocate(2 * matrix.elements());
+    cudaMemcpy(codes.get(), weights.data(), 2 * weights.size(), cudaMemcpyDefault);
+    const DeviceMemory plain = allocate(shape.most_bytes());
+    run(LaunchPack, UnpackedMatrix{.shape = matrix, .codes = codes.get()}, shape, plain.get());
+
+    const DeviceMemory surveyed = allocate(count * std::int64_t{sizeof(int)});
+    for (std::int64_t pair = 0; pair < count; ++pair) {
+      run(LaunchSurvey, plain.get() + pair * PairBytes(Format::kPlain), 1,
+          reinterpret_cast<int*>(surveyed.get()) + pair);
+    }
+    std::vector<int> sizes = fetch(std::vector<int>(count), surveyed);
+    const int pair_bytes = std::ranges::max(sizes);
+    const DeviceMemory squeezed = allocate(std::int64_t{count} * pair_bytes);
+    run(LaunchSqueeze, plain.get(), count, pair_bytes, squeezed.get());
+    const DeviceMemory back = allocate(shape.most_bytes());
+    run(LaunchUnsqueeze, squeezed.get(), count, pair_bytes, back.get());
+    const Bits room(shape.most_bytes() / 2);
+    EXPECT_TRUE(fetch(room, back) == fetch(room, plain));
+    return sizes;
+  }
+
+  static Bits EveryPattern() {
+    Bits patterns(1 << 16);
+    std::iota(patterns.begin(), patterns.end(), 0);
+    return patterns;
+  }
+
+  static Bits Read(const WeightSource& source, MatrixId id) {
+    Bits bits(ShapeOf(source.spec(), id.role).elements());
+    EXPECT_THAT(source.Read(id, DType::kBF16, std::as_writable_bytes(std::span(bits))), IsOk());
+    return bits;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Devices, SqueezedBits, testing::Values("cuda"),
+                         [](const auto& device) { return device.param; });
+
+TEST_P(SqueezedBits, EveryPatternComesBackAmongItsNeighbours) {
+  EXPECT_THAT(RoundTrip(EveryPattern(), 64), testing::Each(kLeastSqueezedBytes));
+}
+
+TEST_P(SqueezedBits, EveryPatternComesBackWhenEveryThreadEscapes) {
+  Bits patterns = EveryPattern();
+  std::ranges::shuffle(patterns, std::mt19937(1));
+  EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(PairBytes(Format::kPlain))));
+}
+
+TEST_P(SqueezedBits, EveryPatternComesBackAsAnOutlierAtAnyScale) {
+  constexpr int kSpacing = 67;  // So that outliers fall on every place of a pair.
+  for (const float deviation : {0.0F, 1e-38F, 1e-30F, 0.02F, 1.0F, 1e38F}) {
+    Bits weights(kSpacing << 16);
+    FillNormal(2, deviation, DType::kBF16, std::as_writable_bytes(std::span(weights)));
+    for (const std::size_t pattern : EveryPattern()) weights[kSpacing * pattern] = pattern;
+    RoundTrip(weights, 64);
+  }
+}
+
+TEST_P(SqueezedBits, AnOutlierCostsSixteenBytesWhetherItIsTinyOrHuge) {
+  Bits weights(3UL * kPairWeights, 0x3C00);
+  weights[kPairWeights + 77] = 0;
+  weights[2 * kPairWeights + 5000] = 0x7F00;
+  EXPECT_THAT(RoundTrip(weights, 64),
+              testing::ElementsAre(kLeastSqueezedBytes, kLeastSqueezedBytes + 16,
+                                   kLeastSqueezedBytes + 16));
+}
+
+TEST_P(SqueezedBits, TrainedWeightsComeBack) {
+  const char* directory = std::getenv("EXPERTD_TRAINED_MODEL");
+  if (directory == nullptr) GTEST_SKIP() << "EXPERTD_TRAINED_MODEL is not set";
+  const auto source = OpenCheckpoint(directory).value().weights;
+  double pairs = 0;
+  double escapes = 0;
+  double held_bytes = 0;
+  for (const MatrixId id : MatricesOf(source->spec(), source->layers().front())) {
+    if (!IsLarge(id.role)) continue;
+    const std::vector<int> sizes =
+        RoundTrip(Read(*source, id), ShapeOf(source->spec(), id.role).inputs);
+    for (const int bytes : sizes) {
+      pairs += 1;
+      escapes += (bytes - kLeastSqueezedBytes) / 16.0;
+      held_bytes += std::ranges::max(sizes);
+    }
+  }
+  const double weights = pairs * kPairWeights;
+  std::cout << 1e4 * escapes / weights << " escapes in 10,000 weights, and "
+            << 8 * held_bytes / weights << " bits a weight\n";
+  EXPECT_LT(held_bytes, pairs * kMostSqueezedBytes);
+}
+
+}  // namespace
+}  // namespace expertd::gpu

@@ -13,17 +13,17 @@ std::string BytesText(std::int64_t bytes) {
 }
 
 std::string RemedyFor(const Footprint& footprint) {
-  std::string remedy =
-      absl::StrCat("not one layer fits beside the batch budget's scratch memory of ",
-                   BytesText(footprint.scratch));
+  std::string remedy = absl::StrCat("not one layer fits beside ", BytesText(footprint.scratch),
+                                    " of scratch memory, which depends on the batch budget");
   std::int64_t left = footprint.free - footprint.scratch;
   std::int64_t largest = 0;
   for (const auto& [layer, bytes] : footprint.layers) {
-    // Trained weights take up to 3% more than the least, and layers tend to be like earlier ones.
+    // Trained weights take 1 or 2% more than the least, and layers tend to be like earlier ones.
     largest = std::max(largest, bytes);
     left -= footprint.may_grow ? largest + largest / 32 : bytes;
     if (left < 0) break;
-    remedy = absl::StrCat("layers ", footprint.layers.begin()->first, "-", layer, " would fit");
+    remedy = absl::StrCat("layers ", footprint.layers.begin()->first, "-", layer,
+                          footprint.may_grow ? " should fit" : " would fit");
   }
   return remedy;
 }

@@ -38,7 +38,7 @@ struct Footprint {
   std::int64_t weights() const;
 
   std::map<int, std::int64_t> layers;
-  std::int64_t scratch = 0;
+  std::int64_t scratch = 0;  // All the rest, with any room left unused between weights.
   std::int64_t free = 0;
   bool may_grow = false;  // Whether a layer's size is only its least, until it is loaded.
 };
@@ -72,7 +72,7 @@ class Backend {
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 
   // Allocates all weights and scratch, and loads them from `source`. Call it once. What does not
-  // fit is refused with a range of layers that would: before anything is read or, where sizes
+  // fit is refused with a range of layers that should: before anything is read or, where sizes
   // depend on the weights, as soon as it is certain.
   absl::Status Load(const WeightSource& source, const Residency& residency,
                     const LoadProgress& progress);

@@ -3,8 +3,8 @@
 // A product walks its inputs in steps of 128 bytes of activations. Its matrix, with gate and up
 // interleaved if it has both, is cut into blocks of 64 rows by one step. Two blocks form a pair,
 // pairs are stored [pair][step], and each is the very bytes that the product wants in shared
-// memory, so that one bulk copy fetches it. Weights are padded with zeros, and so are the rows of
-// activations as far as any product reads them.
+// memory, so that one bulk copy fetches it. All of a matrix's pairs have one size. Weights are
+// padded with zeros, and so are the rows of activations as far as any product reads them.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +35,8 @@ constexpr int BlockBytes(Format format) {
 constexpr int PairBytes(Format format) { return 2 * BlockBytes(format); }
 
 // A BF16 matrix is then squeezed (squeezed_codes.cuh), and all its pairs get the room of the one
-// with the most escapes. It stays plain if that would save less than a bit a weight.
+// with the most escapes. It stays plain if that would save less than a bit a weight, as padded
+// inputs make sure.
 inline constexpr int kLeastSqueezedBytes = PairBytes(Format::kPlain) * 12 / 16 + 64;
 inline constexpr int kMostSqueezedBytes = PairBytes(Format::kPlain) * 15 / 16;
 inline constexpr int kPairAlignment = 64;  // What memory reads at once.
@@ -74,7 +75,8 @@ struct PackedShape {
   PackedShape() = default;
   PackedShape(const ProductSpec& product, Format held_as, bool squeezes_plain)
       : format(held_as),
-        squeezable(squeezes_plain && format == Format::kPlain),
+        squeezable(squeezes_plain && format == Format::kPlain &&
+                   product.shape.inputs % StepTerms(format) == 0),
         gated(product.gated()),
         has_affine(product.biased() || format == Format::kFp8Channel || format == Format::kMxfp4),
         pairs(CeilDiv(product.shape.outputs * (gated ? 2 : 1), kPairRows)),

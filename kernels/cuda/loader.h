@@ -10,7 +10,8 @@
 namespace expertd::gpu {
 
 // Factors are read into pinned memory, and packed from there into a matrix on the workbench, which
-// then goes to its place. One is read while the one before it is packed.
+// then goes to its place. One is read while the one before it is packed, except that
+// ChoosePairBytes waits for a matrix that may be squeezed.
 class Loader {
  public:
   static std::int64_t WorkbenchBytes(const PackedShape& shape);

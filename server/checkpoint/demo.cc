@@ -16,7 +16,7 @@
 namespace expertd {
 namespace {
 
-// Presets have tens of billions of weights, so each is a table entry picked by 16 bits of a hash.
+// Presets have tens of billions of weights, so each is a table entry picked by bits of a hash.
 constexpr int kLevels = 1 << 12;
 constexpr int kFineLevels = 1 << 16;  // Enough to include the rare values, tiny and huge.
 constexpr int kPicksPerHash = 4;
@@ -119,7 +119,8 @@ class DemoWeights final : public WeightSource {
 
   absl::StatusOr<std::string> Sample(MatrixId id) const override {
     const Encoding stored = EncodingOf(id);
-    return absl::StrCat(SeedOf(id), DTypeText(stored.dtype), stored.block.outputs);
+    return absl::StrCat(SeedOf(id), DTypeText(stored.dtype), stored.block.outputs,
+                        heavy_tailed_.contains(id.role) ? "t(3)" : "");
   }
 
  private:

@@ -50,6 +50,10 @@ TEST_P(SeveralServers, SplitByLayerTheyGiveTheBitsOfOne) {
   ASSERT_THAT(ToAbsl(client.Describe(info)), IsOk());
   EXPECT_THAT(info.layers, testing::ElementsAre(0, 1));
   EXPECT_EQ(info.servers.size(), 2);
+  ModelInfo first;
+  ASSERT_THAT(ToAbsl(Client({.target = info.servers[0].address}).Describe(first)), IsOk());
+  EXPECT_NEAR(static_cast<double>(info.weight_bytes) / static_cast<double>(first.weight_bytes), 2,
+              0.02);
 }
 
 TEST_P(SeveralServers, SplitBothWaysTheyAgreeWithOneAndKeepTheirOwnBits) {

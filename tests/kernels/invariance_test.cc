@@ -39,7 +39,8 @@ TEST_P(Invariance, ATokenHasTheSameBitsAloneAndInAnyBatch) {
 // With one expert, T is the number of its rows, so this passes through every width of every tile,
 // and every switch between kernels.
 TEST_P(Invariance, NoBatchSizeIsSpecial) {
-  const LayerSpec spec = {.hidden_size = 160, .expert_width = 224, .num_experts = 1, .top_k = 1};
+  // In BF16, a GPU squeezes the down matrix and keeps the other, with its padding, plain.
+  const LayerSpec spec = {.hidden_size = 160, .expert_width = 192, .num_experts = 1, .top_k = 1};
   const std::vector<float> x = RandomTokens(spec, 530, 2);
   for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
     LoadedLayer layer(NewBackend(), spec, 530, format);
@@ -60,7 +61,9 @@ TEST_P(Invariance, NoExpertsLoadIsSpecial) {
                                              {Format::kFp8Block, DType::kBF16},
                                              {Format::kMxfp4, DType::kBF16}}) {
     for (const bool gated : {true, false}) {
-      LayerSpec spec = {160, 160, 4, 1, {}, {.gated = gated}};
+      // In BF16 the down matrix is squeezed, and has one step or two.
+      const int width = format == Format::kPlain ? (gated ? 64 : 128) : 160;
+      LayerSpec spec = {160, width, 4, 1, {}, {.gated = gated}};
       spec.compute_type = compute_type;
       LoadedLayer layer(NewBackend(), spec, 660, format);
       const std::vector<float> x = RandomTokens(spec, 660, 2);

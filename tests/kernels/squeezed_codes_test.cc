@@ -116,7 +116,7 @@ TEST_P(SqueezedBits, TrainedWeightsComeBack) {
     for (const int bytes : sizes) {
       pairs += 1;
       escapes += (bytes - kLeastSqueezedBytes) / 16.0;
-      held_bytes += std::ranges::max(sizes);
+      held_bytes += RoundUp(std::ranges::max(sizes), kPairAlignment);
     }
   }
   const double weights = pairs * kPairWeights;

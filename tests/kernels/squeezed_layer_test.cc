@@ -126,7 +126,7 @@ TEST_P(Squeezed, WeightsThatOutgrowTheDeviceAreRefusedWithARangeThatFits) {
   const auto ballast = gpu::AllocateDevice(static_cast<std::int64_t>(free) - room, nullptr);
   ASSERT_THAT(ballast.status(), IsOk());
   EXPECT_THAT(load(*NewBackend(), 10),
-              FailsWith(absl::StatusCode::kResourceExhausted, "layers 0-7 would fit"));
+              FailsWith(absl::StatusCode::kResourceExhausted, "layers 0-7 should fit"));
   EXPECT_LT(loaded, 5 * 8 * 3);
   EXPECT_THAT(load(*NewBackend(), 8), IsOk());
 }

@@ -90,7 +90,7 @@ TEST_P(Squeezed, EveryTileGivesTheBitsOfPlainWeights) {
 TEST_P(Squeezed, OnlyTheMatricesThatWouldNotGainKeepSixteenBits) {
   const LayerSpec spec = {1024, 512, 8, 2};
   const auto bits = [&](const Pruning& pruning, bool squeezes = true) {
-    const double bytes = Load(spec, pruning, 1, squeezes).footprint().weights();
+    const auto bytes = static_cast<double>(Load(spec, pruning, 1, squeezes).footprint().weights());
     return 8 * (bytes - 64 * 1024 * 2) / (8 * 3 * 1024 * 512);  // Less the router.
   };
   const auto dense = [](int, int, int) { return false; };

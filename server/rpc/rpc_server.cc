@@ -1,5 +1,6 @@
 #include "server/rpc/rpc_server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
 
@@ -43,6 +44,8 @@ void SetLimits(grpc::ServerBuilder& builder, int message_bytes) {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options) {
   using Manner = EventLoop::Manner;
+  // Never undone. After a large reply, gRPC's last shutdown can wait 10 s for a thread of its own.
+  grpc_init();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   std::unique_ptr<RpcServer> rpc(new RpcServer());
   grpc::ServerBuilder builder;

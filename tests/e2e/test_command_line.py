@@ -72,6 +72,7 @@ def test_bad_server_flags_are_refused_in_one_line(flags, text):
 def compare(part, whole):
     """What differs in a part's description, with its weights as a share of the whole's."""
     mine, theirs = part.describe(), whole.describe()
+    assert mine.keys() == theirs.keys()
     share = int(mine.pop("weight_bytes")) / int(theirs["weight_bytes"])
     return dict(mine.items() - theirs.items()), pytest.approx(share, abs=0.02)
 

@@ -1,24 +1,11 @@
 // Seeded random layers, formats, requests and batch sizes: each backend must match the reference,
 // and give a token the same bits in any batch.
-#include <random>
-
 #include "server/checkpoint/options.h"
 #include "tests/kernels/loaded_layer.h"
+#include "tests/support/dice.h"
 
 namespace expertd {
 namespace {
-
-class Dice {
- public:
-  explicit Dice(int seed) : random_(seed) {}
-
-  int From(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
-  bool OneIn(int odds) { return From(1, odds) == 1; }
-  float Fraction() { return static_cast<float>(From(1, 100)) / 100; }
-
- private:
-  std::mt19937 random_;
-};
 
 Norm DrawNorm(Dice& dice) {
   if (!dice.OneIn(3)) return {};

@@ -70,8 +70,7 @@ class SqueezedBits : public DeviceTest {
     return bits;
   }
 };
-INSTANTIATE_TEST_SUITE_P(Devices, SqueezedBits, testing::Values("cuda"),
-                         [](const auto& device) { return device.param; });
+EXPERTD_ON_DEVICES(SqueezedBits, "cuda");
 
 TEST_P(SqueezedBits, EveryPatternComesBackAmongItsNeighbours) {
   EXPECT_THAT(RoundTrip(EveryPattern(), 64), testing::Each(kLeastSqueezedBytes));

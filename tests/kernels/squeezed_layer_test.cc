@@ -52,8 +52,7 @@ class Squeezed : public DeviceTest {
             squeezes};
   }
 };
-INSTANTIATE_TEST_SUITE_P(Devices, Squeezed, testing::Values("cuda"),
-                         [](const auto& device) { return device.param; });
+EXPERTD_ON_DEVICES(Squeezed, "cuda");
 
 // Expert 0 stays plain, 1 has dead rows, 2 has dead columns and 3 is dense. Masked routes hold the
 // kind of tile while the experts' rows pass through every width.

@@ -30,9 +30,10 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   static std::unique_ptr<Backend> NewBackend() { return OpenDevice(GetParam()).value().backend; }
 };
 
-#define EXPERTD_ON_EVERY_DEVICE(Suite)                                     \
-  INSTANTIATE_TEST_SUITE_P(Devices, Suite, testing::Values("cpu", "cuda"), \
+#define EXPERTD_ON_DEVICES(Suite, ...)                                   \
+  INSTANTIATE_TEST_SUITE_P(Devices, Suite, testing::Values(__VA_ARGS__), \
                            [](const auto& device) { return device.param; })
+#define EXPERTD_ON_EVERY_DEVICE(Suite) EXPERTD_ON_DEVICES(Suite, "cpu", "cuda")
 
 inline std::vector<float> RandomValues(std::int64_t count, std::uint64_t seed) {
   std::vector<float> values(count);

@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "bench/stopwatch.h"
 #include "kernels/reference/compare.h"
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "tensor/dtype.h"
 
 namespace expertd {

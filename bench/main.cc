@@ -15,7 +15,7 @@
 #include "bench/ceilings.h"
 #include "bench/cell.h"
 #include "kernels/devices.h"
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "tensor/dtype.h"
 
 ABSL_FLAG(std::string, preset,

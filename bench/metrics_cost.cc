@@ -2,7 +2,7 @@
 #include <iostream>
 #include <vector>
 
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "server/metrics/metrics.h"
 
 int main() {

@@ -31,7 +31,7 @@ function(speed_up_sanitized_build)
     <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_join.h> <algorithm>
     <chrono> <filesystem> <future> <gmock/gmock.h> <google/protobuf/message.h> <grpcpp/grpcpp.h>
     <nlohmann/json.hpp> <random>)
-  foreach(folder base client kernels net proto server tensor tests tests/fuzz)
+  foreach(folder base client kernels model net proto server tensor tests tests/fuzz)
     get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
     list(REMOVE_ITEM targets expertd_cpu)
     foreach(target ${targets})

@@ -1,10 +1,5 @@
-add_library(expertd_backend backend.cc formats.cc layer_spec.cc layer_tensors.cc weight_source.cc)
-target_link_libraries(expertd_backend
-  PUBLIC expertd_tensor OpenMP::OpenMP_CXX
-  PRIVATE absl::str_format)
-if(NOT EXPERTD_SERVER)
-  return()
-endif()
+add_library(expertd_backend backend.cc)
+target_link_libraries(expertd_backend PUBLIC expertd_model PRIVATE absl::str_format)
 
 add_library(expertd_reference reference/compare.cc reference/experts.cc reference/router.cc)
 target_link_libraries(expertd_reference PUBLIC expertd_backend)

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cmath>
-#include <cstdint>
 #include <type_traits>
+
+#include "model/activation.h"
 
 #ifdef __CUDACC__
 #define EXPERTD_HOST_DEVICE __host__ __device__ __forceinline__
@@ -12,34 +13,6 @@
 #endif
 
 namespace expertd {
-
-enum class Function : std::uint8_t {
-  kSilu,
-  kGeluTanh,
-  kGeluErf,
-  kRelu,
-  kReluSquared,
-  kSigmoid,
-  kTanh,
-  kClampedSilu,  // With g = min(gate, limit): g * sigmoid(alpha * g) * (clamp(up) + up_offset).
-  kCappedSilu,   // min(silu(gate), limit) * clamp(up).
-};
-
-struct Activation {
-  Function function = Function::kSilu;
-  // Whether the value is function(gate) * up. Otherwise it is function(up), and there is no gate.
-  bool gated = true;
-  // For the last two functions, which clamp `up` to between -limit and limit.
-  float limit = 0;
-  float alpha = 1;
-  float up_offset = 0;
-
-  constexpr bool clamps() const { return function >= Function::kClampedSilu; }
-};
-
-// With the constants that published models use.
-inline constexpr Activation kClampedSwiglu = {
-    .function = Function::kClampedSilu, .limit = 7, .alpha = 1.702F, .up_offset = 1};
 
 #ifdef __CUDACC__
 // Subnormals count as zero in both. The intrinsics would spend as much again on them.

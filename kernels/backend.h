@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
-#include "kernels/weight_source.h"
+#include "model/weight_source.h"
 
 namespace expertd {
 
@@ -68,6 +68,10 @@ class Backend {
 
   // Such as "cuda: NVIDIA H100 80GB HBM3".
   virtual std::string device() const = 0;
+
+  // The kind of device and its kernel path, such as "cuda sm90". Backends of one build that say the
+  // same give the same bits.
+  virtual std::string numerics() const = 0;
 
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/layer_spec.h"
+#include "model/layer_spec.h"
 
 namespace expertd {
 

@@ -1,17 +1,3 @@
-add_library(expertd_checkpoint
-  checkpoint/checkpoint.cc checkpoint/config.cc checkpoint/demo.cc checkpoint/families.cc
-  checkpoint/fingerprint.cc checkpoint/locator.cc checkpoint/moe_layers.cc checkpoint/options.cc
-  checkpoint/quantization.cc checkpoint/stored_matrix.cc checkpoint/tensor_names.cc
-  checkpoint/tensor_store.cc)
-target_link_libraries(expertd_checkpoint
-  PUBLIC expertd_backend nlohmann_json::nlohmann_json
-  PRIVATE PkgConfig::xxhash absl::str_format)
-# The client needs these two alone, to strip a checkpoint and to find its fingerprint.
-set_target_properties(expertd_backend expertd_checkpoint PROPERTIES POSITION_INDEPENDENT_CODE ON)
-if(NOT EXPERTD_SERVER)
-  return()
-endif()
-
 add_library(expertd_engine engine/batcher.cc engine/buffer_pool.cc engine/engine.cc engine/policy.cc)
 target_link_libraries(expertd_engine PUBLIC expertd_backend)
 

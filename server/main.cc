@@ -24,7 +24,7 @@
 #include "base/ranges.h"
 #include "base/status.h"
 #include "kernels/devices.h"
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "server/server.h"
 
 ABSL_FLAG(std::string, model, "",

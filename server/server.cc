@@ -6,8 +6,8 @@
 #include "base/polling.h"
 #include "base/ranges.h"
 #include "base/status.h"
+#include "model/fingerprint.h"
 #include "proto/codec.h"
-#include "server/checkpoint/fingerprint.h"
 #include "server/rpc/rpc_server.h"
 
 namespace expertd {

@@ -20,7 +20,7 @@ add_tests(expertd_layer_tests
   kernels/reference_test.cc
   kernels/routing_test.cc
   kernels/simd_targets_test.cc
-  server/checkpoint_test.cc
+  model/checkpoint_test.cc
   tensor/dtype_test.cc
   tensor/safetensors_test.cc)
 target_link_libraries(expertd_layer_tests

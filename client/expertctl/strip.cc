@@ -18,9 +18,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
-#include "server/checkpoint/checkpoint.h"
-#include "server/checkpoint/fingerprint.h"
-#include "server/checkpoint/tensor_store.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/tensor_store.h"
+#include "model/fingerprint.h"
 
 namespace expertd {
 namespace {

@@ -1,6 +1,6 @@
 // expertd._checkpoint: the server's own reading of a checkpoint. It is a module apart, so that only
 // from_pretrained loads it and its libraries.
-#include "server/checkpoint/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "base/status.h"
-#include "server/checkpoint/fingerprint.h"
+#include "model/fingerprint.h"
 
 namespace expertd {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "base/host_limits.h"
 #include "base/status.h"
+#include "kernels/activation.h"
 #include "kernels/cpu/products.h"
 #include "kernels/cpu/routing.h"
 #include "tensor/dtype.h"
@@ -84,6 +85,8 @@ class CpuBackend final : public Backend {
     return absl::StrCat("cpu: ", SimdTarget(), ", ", threads_,
                         threads_ == 1 ? " thread" : " threads");
   }
+
+  std::string numerics() const override { return absl::StrCat("cpu ", SimdTarget()); }
 
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
     HostMemory memory(static_cast<std::byte*>(std::malloc(bytes)), std::free);

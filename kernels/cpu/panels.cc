@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "kernels/formats.h"
+#include "model/formats.h"
 
 // Highway compiles this file once for each SIMD target, and picks one at run time.
 #undef HWY_TARGET_INCLUDE

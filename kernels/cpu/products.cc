@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/activation.h"
 #include "tensor/dtype.h"
 
 namespace expertd::cpu {

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "kernels/activation.h"
+
 namespace expertd::cpu {
 
 namespace {

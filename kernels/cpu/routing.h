@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/layer_spec.h"
+#include "model/layer_spec.h"
 
 namespace expertd::cpu {
 

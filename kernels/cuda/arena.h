@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/layer_spec.h"
+#include "model/layer_spec.h"
 
 namespace expertd::gpu {
 

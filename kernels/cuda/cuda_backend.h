@@ -22,6 +22,7 @@ class CudaBackend final : public Backend {
   static absl::StatusOr<std::unique_ptr<CudaBackend>> Create();
 
   std::string device() const override { return "cuda: " + name_; }
+  std::string numerics() const override { return "cuda sm90"; }
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override;
   bool asynchronous() const override { return true; }
   absl::Status Start(const Batch& batch) override;

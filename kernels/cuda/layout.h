@@ -9,8 +9,8 @@
 
 #include <cstdint>
 
-#include "kernels/formats.h"
-#include "kernels/layer_spec.h"
+#include "model/formats.h"
+#include "model/layer_spec.h"
 
 namespace expertd::gpu {
 

@@ -1,4 +1,5 @@
 // The stages that make rows ready for a product: ingest, and the work on whole rows.
+#include "kernels/activation.h"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"

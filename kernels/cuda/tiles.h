@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/formats.h"
+#include "model/formats.h"
 
 namespace expertd::gpu {
 

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/activation.h"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/stages.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/parallel.h"
-#include "kernels/layer_spec.h"
+#include "model/layer_spec.h"
 
 namespace expertd::reference {
 

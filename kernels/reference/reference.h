@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/weight_source.h"
+#include "model/weight_source.h"
 
 namespace expertd::reference {
 

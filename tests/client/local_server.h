@@ -10,7 +10,7 @@
 
 #include "client/public_status.h"
 #include "expertd/client.h"
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "server/server.h"
 #include "tests/support/matchers.h"
 

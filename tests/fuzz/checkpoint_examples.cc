@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "base/status.h"
-#include "kernels/formats.h"
-#include "server/checkpoint/families.h"
-#include "server/checkpoint/tensor_names.h"
+#include "model/checkpoint/families.h"
+#include "model/checkpoint/tensor_names.h"
+#include "model/formats.h"
 #include "tensor/dtype.h"
 
 namespace expertd {

@@ -9,8 +9,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
-#include "server/checkpoint/checkpoint.h"
-#include "server/checkpoint/fingerprint.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/fingerprint.h"
 #include "tests/fuzz/checkpoint_examples.h"
 
 namespace expertd {

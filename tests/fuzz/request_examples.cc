@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/batch.h"
-#include "kernels/formats.h"
+#include "model/formats.h"
 #include "proto/codec.h"
 #include "server/rpc/inference_models.h"
 

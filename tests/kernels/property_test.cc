@@ -1,6 +1,6 @@
 // Seeded random layers, formats, requests and batch sizes: each backend must match the reference,
 // and give a token the same bits in any batch.
-#include "server/checkpoint/options.h"
+#include "model/checkpoint/options.h"
 #include "tests/kernels/loaded_layer.h"
 #include "tests/support/dice.h"
 

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "kernels/cuda/runtime.h"
-#include "server/checkpoint/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 #include "tests/kernels/unsqueeze.h"
 #include "tests/support/devices.h"
 #include "tests/support/matchers.h"

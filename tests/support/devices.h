@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "kernels/devices.h"
-#include "server/checkpoint/demo.h"
+#include "model/demo.h"
 #include "tensor/dtype.h"
 
 namespace expertd {

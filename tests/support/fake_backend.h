@@ -18,6 +18,7 @@ class FakeBackend final : public Backend {
   bool asynchronous() const override { return asynchronous_; }
   std::span<const int> rows_of_expert() const override { return {}; }
   std::string device() const override { return "fake"; }
+  std::string numerics() const override { return "fake"; }
 
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
     return HostMemory(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "kernels/weight_source.h"
+#include "model/weight_source.h"
 
 namespace expertd {
 

@@ -1,0 +1,105 @@
+#include "model/checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/status.h"
+#include "model/checkpoint/config.h"
+#include "model/checkpoint/families.h"
+#include "model/checkpoint/locator.h"
+#include "model/checkpoint/quantization.h"
+
+namespace expertd {
+namespace {
+
+using Json = nlohmann::json;
+
+class CheckpointWeights final : public WeightSource {
+ public:
+  CheckpointWeights(const Architecture& architecture, std::unique_ptr<TensorStore> store,
+                    StoredMatrices matrices)
+      : WeightSource(architecture.spec, architecture.layers),
+        store_(std::move(store)),
+        matrices_(std::move(matrices)) {}
+
+  absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
+    return matrices_.at(id).ReadScales(block, out);
+  }
+
+  absl::StatusOr<std::string> Sample(MatrixId id) const override {
+    return matrices_.at(id).Sample();
+  }
+
+ private:
+  Encoding EncodingOf(MatrixId id) const override { return matrices_.at(id).encoding(); }
+
+  absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
+    return matrices_.at(id).ReadCodes(out);
+  }
+
+  std::unique_ptr<TensorStore> store_;
+  StoredMatrices matrices_;
+};
+
+void DeduceTypes(const StoredMatrices& matrices, LayerSpec& spec) {
+  const auto all_are = [&](DType dtype, const auto& counts) {
+    return std::ranges::all_of(matrices, [&](const auto& entry) {
+      return !counts(entry.first.role) || entry.second.codes.dtype() == dtype;
+    });
+  };
+  const auto is_router = [](Role role) { return role == Role::kRouter; };
+  spec.compute_type = all_are(DType::kF16, IsLarge) ? DType::kF16 : DType::kBF16;
+  spec.router_type = all_are(spec.compute_type, is_router) ? spec.compute_type : DType::kF32;
+}
+
+absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
+  std::error_code ignored;
+  const std::filesystem::path path = directory / "config.json";
+  const auto holds = [&](const char* extension) {
+    return std::ranges::any_of(
+        std::filesystem::directory_iterator(directory, ignored),
+        [&](const auto& entry) { return entry.path().extension() == extension; });
+  };
+  if (directory.extension() == ".gguf" || (holds(".gguf") && !holds(".safetensors"))) {
+    return Invalid(directory.string(), ": GGUF is not supported; use the model's safetensors");
+  }
+  absl::StatusOr<Json> json = ReadJsonObject(path);
+  if (json.ok() || std::filesystem::exists(path, ignored)) return json;
+  return Invalid(json.status().message(),
+                 "; a model is a local folder with config.json in it, "
+                 "such as `hf download --quiet NAME` prints");
+}
+
+}  // namespace
+
+absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
+  EXPERTD_ASSIGN_OR_RETURN(const Json json, ReadConfigFile(directory));
+  Config whole(json);
+  if (whole.Has(kStrippedKey)) {
+    return Invalid(directory.string(),
+                   " is a stripped checkpoint, which is for callers and has no ",
+                   "experts; use the whole one that it was made from");
+  }
+  Json text_json = whole.Get("text_config", json);
+  if (whole.Has("model_type")) text_json.emplace("model_type", whole.Get("model_type", ""));
+  Config text(text_json);
+  const auto fp8_block = ReadQuantization(
+      Config(whole.Get("quantization_config", text.Get("quantization_config", Json::object()))));
+  absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
+  for (const absl::Status& status :
+       {whole.status(), architecture.status(), About("quantization_config", fp8_block.status())}) {
+    EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), status));
+  }
+
+  auto store = std::make_unique<TensorStore>();
+  EXPERTD_ASSIGN_OR_RETURN(*store, TensorStore::Open(directory));
+  EXPERTD_ASSIGN_OR_RETURN(auto matrices, LocateMatrices(*architecture, *fp8_block, *store));
+  DeduceTypes(matrices, architecture->spec);
+  std::set<std::string> names = TensorsOfBlocks(*architecture, *store);
+  return Model{.family = architecture->family,
+               .weights = std::make_unique<CheckpointWeights>(*architecture, std::move(store),
+                                                              std::move(matrices)),
+               .tensor_names = std::move(names)};
+}
+
+}  // namespace expertd

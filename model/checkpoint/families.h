@@ -1,0 +1,31 @@
+// The table of model families: how each one's config.json gives a LayerSpec.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "model/checkpoint/config.h"
+#include "model/layer_spec.h"
+
+namespace expertd {
+
+// How a tensor that stacks all the experts' matrices holds them.
+enum class Stacking : std::uint8_t {
+  kRows,         // [E, outputs, inputs], with a gate's outputs before the up matrix's.
+  kColumns,      // [E, inputs, outputs], likewise.
+  kInterleaved,  // [E, inputs, outputs], with gate and up in turn.
+};
+
+struct Architecture {
+  std::string family;
+  LayerSpec spec;           // Valid. The two dtypes are left for the tensors to decide.
+  std::vector<int> layers;  // The MoE ones, ascending; never empty.
+  std::string block;        // What the block's tensors are called after "layers.<L>.".
+  Stacking stacking = Stacking::kRows;
+};
+
+// `config` is the text model's. Refuses, by name, what would not be computed faithfully.
+absl::StatusOr<Architecture> ReadArchitecture(Config& config);
+
+}  // namespace expertd

@@ -1,0 +1,30 @@
+// The rules by which config.json says which decoder layers are MoE.
+#pragma once
+
+#include <vector>
+
+#include "model/checkpoint/config.h"
+
+namespace expertd {
+
+// Gives the MoE layers, ascending. `count` stands in for an absent num_hidden_layers.
+using LayerRule = std::vector<int> (*)(Config& config, int count);
+
+std::vector<int> EveryLayer(Config& config, int count);
+
+// By `decoder_sparse_step` and `mlp_only_layers`.
+std::vector<int> SparseStep(Config& config, int count);
+
+// By `moe_layers`, or else `interleave_moe_layer_step`.
+std::vector<int> ListedLayers(Config& config, int count);
+
+// By `layers_block_type`, or else `hybrid_override_pattern`.
+std::vector<int> HybridPattern(Config& config, int count);
+
+// All but the first `dense`.
+std::vector<int> LayersFrom(Config& config, int count, int dense);
+
+// Those that `mlp_layer_types` calls sparse, or with no such key, all but the first `dense`.
+std::vector<int> SparseTypes(Config& config, int count, int dense);
+
+}  // namespace expertd

@@ -1,0 +1,21 @@
+// A name for every field of a LayerSpec: the keys of a config.json whose model_type is "expertd".
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "model/checkpoint/config.h"
+#include "model/layer_spec.h"
+
+namespace expertd {
+
+// By the names that transformers gives them, and ours for the two that clamp.
+const std::map<std::string, Function>& ActivationFunctions();
+
+// Sets the fields that `config` names, and refuses a key that means nothing here.
+void ReadOptions(Config& config, LayerSpec& spec);
+
+// Differs between any two specs that compute different things.
+std::string OptionsText(const LayerSpec& spec);
+
+}  // namespace expertd

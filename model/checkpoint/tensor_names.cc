@@ -1,0 +1,66 @@
+#include "model/checkpoint/tensor_names.h"
+
+namespace expertd {
+
+std::vector<TensorName> NamesOf(Role role) {
+  constexpr TensorName kGateUp = {"experts.gate_up_proj", true};
+  constexpr TensorName kGateUpBias = {"experts.gate_up_proj_bias", true};
+  constexpr TensorName kGraniteIn = {"input_linear.weight", true};
+  constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true, true};
+  constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight", false, true};
+  switch (role) {
+    case Role::kGate:
+      return {{"experts.$0.gate_proj.weight"}, {"experts.$0.w1.weight"}, kGateUp, kGraniteIn};
+    case Role::kUp:
+      return {{"experts.$0.up_proj.weight"},
+              {"experts.$0.w3.weight"},
+              kGateUp,
+              kGraniteIn,
+              {"experts.up_proj"}};
+    case Role::kDown:
+      return {{"experts.$0.down_proj.weight"},
+              {"experts.$0.w2.weight"},
+              {"experts.down_proj"},
+              {"output_linear.weight"}};
+    case Role::kGateBias:
+      return {{"experts.$0.gate_proj.bias"}, kGateUpBias};
+    case Role::kUpBias:
+      return {{"experts.$0.up_proj.bias"}, kGateUpBias};
+    case Role::kDownBias:
+      return {{"experts.$0.down_proj.bias"}, {"experts.down_proj_bias"}};
+    case Role::kSharedGate:
+      return {{"shared_expert.gate_proj.weight"},
+              {"shared_experts.gate_proj.weight"},
+              kGraniteSharedIn};
+    case Role::kSharedUp:
+      return {
+          {"shared_expert.up_proj.weight"}, {"shared_experts.up_proj.weight"}, kGraniteSharedIn};
+    case Role::kSharedDown:
+      return {{"shared_expert.down_proj.weight"},
+              {"shared_experts.down_proj.weight"},
+              kGraniteSharedOut};
+    case Role::kLatentIn:
+      return {{"pre_expert_proj.weight"}, {"fc1_latent_proj.weight"}};
+    case Role::kLatentOut:
+      return {{"post_expert_proj.weight"}, {"fc2_latent_proj.weight"}};
+    case Role::kRouter:
+      return {{"gate.weight"}, {"router.weight"}, {"router.layer.weight"}, {"router.proj.weight"}};
+    case Role::kRouterGain:
+      return {{"router.scale"}};
+    case Role::kRouterBias:
+      return {{"gate.bias"}, {"router.bias"}};
+    case Role::kSelectionBias:
+      return {{"gate.e_score_correction_bias"}, {"e_score_correction_bias"}, {"expert_bias"}};
+    case Role::kExpertScales:
+      return {{"router.per_expert_scale"}};
+    case Role::kSharedWeight:
+      return {{"shared_expert_gate.weight"}};
+    case Role::kLatentGain:
+      return {{"pre_expert_norm.weight"}};
+    case Role::kOutputGain:
+      return {{"experts.post_expert_norm.weight"}};
+  }
+  return {};
+}
+
+}  // namespace expertd

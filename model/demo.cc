@@ -1,0 +1,200 @@
+#include "model/demo.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <numbers>
+#include <numeric>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "tensor/dtype.h"
+
+namespace expertd {
+namespace {
+
+// Presets have tens of billions of weights, so each is a table entry picked by bits of a hash.
+constexpr int kLevels = 1 << 12;
+constexpr int kFineLevels = 1 << 16;  // Enough to include the rare values, tiny and huge.
+constexpr int kPicksPerHash = 4;
+
+// SplitMix64's output function.
+std::uint64_t Hash(std::uint64_t seed, std::uint64_t counter) {
+  std::uint64_t z = seed + counter * 0x9E3779B97F4A7C15U;
+  z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9U;
+  z = (z ^ (z >> 27)) * 0x94D049BB133111EBU;
+  return z ^ (z >> 31);
+}
+
+// Those of a distribution that is symmetric about 0, by bisection.
+std::vector<float> Quantiles(int count, double (*share_below)(double)) {
+  std::vector<float> levels(count);
+  for (int i = 0; i < count / 2; ++i) {
+    double x = 0;
+    for (int halvings = 0; halvings < 32; ++halvings) {
+      x += (share_below(x) < (i + 0.5) / count ? 32.0 : -32.0) / (1U << halvings);
+    }
+    levels[i] = static_cast<float>(x);
+    levels[count - 1 - i] = -levels[i];
+  }
+  return levels;
+}
+
+// Student's t with 3 degrees of freedom, scaled to a variance of 1.
+double StudentShareBelow(double x) {
+  return 0.5 + (x / (1 + x * x) + std::atan(x)) / std::numbers::pi;
+}
+
+double NormalShareBelow(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
+
+std::vector<std::byte> TableOf(std::vector<float> levels, float deviation, float mean,
+                               DType dtype) {
+  for (float& level : levels) level = level * deviation + mean;
+  std::vector<std::byte> table(levels.size() * SizeOf(dtype));
+  Convert(DType::kF32, levels.data(), dtype, table.data(), std::ssize(levels));
+  return table;
+}
+
+// `table` has kCount elements.
+template <typename Element, int kCount = kLevels>
+void Pick(std::uint64_t seed, const void* table, std::span<std::byte> out) {
+  using Picks = std::array<Element, kPicksPerHash>;
+  const auto* levels = static_cast<const Element*>(table);
+  const auto picks_at = [&](std::int64_t counter) {
+    const std::uint64_t bits = Hash(seed, counter);
+    Picks picks;
+    for (int i = 0; i < kPicksPerHash; ++i) picks[i] = levels[(bits >> (16 * i)) % kCount];
+    return picks;
+  };
+  const auto whole = static_cast<std::int64_t>(out.size() / sizeof(Picks));
+  ForEachRun(whole, sizeof(Picks), [&](std::int64_t first, std::int64_t count) {
+    for (std::int64_t i = first; i < first + count; ++i) {
+      std::memcpy(&out[i * sizeof(Picks)], picks_at(i).data(), sizeof(Picks));
+    }
+  });
+  const Picks last = picks_at(whole);
+  std::ranges::copy(std::as_bytes(std::span(last)).first(out.size() % sizeof(Picks)),
+                    out.subspan(whole * sizeof(Picks)).begin());
+}
+
+class DemoWeights final : public WeightSource {
+ public:
+  DemoWeights(const LayerSpec& spec, std::vector<int> layers, Format routed, Format others)
+      : WeightSource(spec, std::move(layers)), routed_(routed), others_(others) {
+    for (int number = 0; number < kNumRoles; ++number) {
+      const auto role = static_cast<Role>(number);
+      if (!IsLarge(role) || ShapeOf(spec, role).elements() == 0 ||
+          EncodingOf({.role = role}).dtype != DType::kBF16) {
+        continue;
+      }
+      static const std::vector<float> student = Quantiles(kFineLevels, StudentShareBelow);
+      heavy_tailed_[role] = TableOf(student, DeviationOf(role), 0, DType::kBF16);
+    }
+  }
+
+  // Neighbouring blocks' scales differ, so that a mix-up shows.
+  absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
+    const Encoding stored = EncodingOf(id);
+    const bool mxfp4 = stored.dtype == DType::kU8;
+    const float usual = DeviationOf(id.role) / (mxfp4 ? kE2m1Deviation : kE4m3Deviation);
+    const float power = std::exp2(std::floor(std::log2(usual)));
+    const std::array<float, 4> scales =
+        mxfp4 ? std::array{power / 2, power, power, power * 2}
+              : std::array{usual * 0.6F, usual * 0.85F, usual * 1.1F, usual * 1.3F};
+    const MatrixShape grid = GridOf(ShapeOf(spec(), id.role), block);
+    ForEachRun(grid.outputs, 16L * grid.inputs, [&](std::int64_t first, std::int64_t count) {
+      for (std::int64_t row = first; row < first + count; ++row) {
+        const std::uint64_t seed = Hash(~SeedOf(id), row * block.outputs / stored.block.outputs);
+        for (int column = 0; column < grid.inputs; ++column) {
+          out[row * grid.inputs + column] =
+              scales[Hash(seed, column * block.inputs / stored.block.inputs) % scales.size()];
+        }
+      }
+    });
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> Sample(MatrixId id) const override {
+    const Encoding stored = EncodingOf(id);
+    return absl::StrCat(SeedOf(id), DTypeText(stored.dtype), stored.block.outputs,
+                        heavy_tailed_.contains(id.role) ? "t(3)" : "");
+  }
+
+ private:
+  static constexpr float kE4m3Deviation = 100;
+  static constexpr float kE2m1Deviation = 2.93F;  // With every code as likely as another.
+
+  static std::uint64_t SeedOf(MatrixId id) {
+    return Hash(Hash(Hash(1, id.layer), id.expert), static_cast<int>(id.role));
+  }
+
+  // The router's biases are small enough to leave the experts' loads nearly even.
+  float DeviationOf(Role role) const {
+    if (role == Role::kRouterBias) return 0.02F;
+    if (role == Role::kSelectionBias) return 0.002F;
+    return IsVector(role) ? 0.2F : 1 / std::sqrt(static_cast<float>(ShapeOf(spec(), role).inputs));
+  }
+
+  Encoding EncodingOf(MatrixId id) const override {
+    const MatrixShape shape = ShapeOf(spec(), id.role);
+    if (id.role == Role::kRouter) return {spec().router_type, shape};
+    if (!IsLarge(id.role)) return {DType::kF32, shape};
+    return EncodingFor(IsPerExpert(id.role) ? routed_ : others_, spec().compute_type, shape);
+  }
+
+  absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
+    const DType dtype = EncodingOf(id).dtype;
+    if (dtype == DType::kU8) {
+      std::array<std::uint8_t, kLevels> every_byte = {};
+      std::iota(every_byte.begin(), every_byte.end(), 0);
+      Pick<std::uint8_t>(SeedOf(id), every_byte.data(), out);
+      return absl::OkStatus();
+    }
+    if (const auto table = heavy_tailed_.find(id.role); table != heavy_tailed_.end()) {
+      Pick<std::uint16_t, kFineLevels>(SeedOf(id), table->second.data(), out);
+      return absl::OkStatus();
+    }
+    const bool factor = id.role == Role::kRouterGain || id.role == Role::kExpertScales ||
+                        id.role == Role::kLatentGain || id.role == Role::kOutputGain;
+    FillNormal(SeedOf(id), IsFloat(dtype) ? DeviationOf(id.role) : kE4m3Deviation, dtype, out,
+               factor ? 1 : 0);
+    return absl::OkStatus();
+  }
+
+  Format routed_;
+  Format others_;
+  // For BF16 matrices, whose size on a GPU depends on their outliers.
+  std::map<Role, std::vector<std::byte>> heavy_tailed_;
+};
+
+}  // namespace
+
+absl::StatusOr<Preset> FindPreset(const std::string& name) {
+  const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
+  if (preset != kPresets.end()) return *preset;
+  const auto append_name = [](std::string* out, const Preset& p) { out->append(p.name); };
+  return Invalid("there is no preset '", name, "'; the presets are ",
+                 absl::StrJoin(kPresets, ", ", append_name));
+}
+
+void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,
+                float mean) {
+  static const std::vector<float> normal = Quantiles(kLevels, NormalShareBelow);
+  const std::vector<std::byte> table = TableOf(normal, deviation, mean, dtype);
+  const auto pick = SizeOf(dtype) == 1   ? Pick<std::uint8_t>
+                    : SizeOf(dtype) == 2 ? Pick<std::uint16_t>
+                                         : Pick<float>;
+  pick(Hash(seed, 0), table.data(), out);
+}
+
+std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers,
+                                                Format routed, std::optional<Format> others) {
+  std::vector<int> layers(num_layers);
+  std::iota(layers.begin(), layers.end(), 0);
+  return std::make_unique<DemoWeights>(spec, std::move(layers), routed, others.value_or(routed));
+}
+
+}  // namespace expertd

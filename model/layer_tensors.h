@@ -1,0 +1,109 @@
+// The tensors that a LayerSpec calls for, and the matrix products that they form.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "model/layer_spec.h"
+
+namespace expertd {
+
+// A matrix [outputs, inputs] is row-major and applied as y = W x. A vector is a matrix [n, 1].
+enum class Role : std::uint8_t {
+  // One for each expert.
+  kGate,      // [I, D]
+  kUp,        // [I, D]
+  kDown,      // [D, I]
+  kGateBias,  // [I]
+  kUpBias,    // [I]
+  kDownBias,  // [D]
+  // The other large matrices.
+  kSharedGate,  // [S, H]
+  kSharedUp,    // [S, H]
+  kSharedDown,  // [H, S]
+  kLatentIn,    // [D, H]
+  kLatentOut,   // [H, D]
+  // The parameters: small, and never rounded.
+  kRouter,         // [E, H]
+  kRouterGain,     // [H]
+  kRouterBias,     // [E]
+  kSelectionBias,  // [E]
+  kExpertScales,   // [E]
+  kSharedWeight,   // [1, H]
+  kLatentGain,     // [D]
+  kOutputGain,     // [D]
+};
+
+inline constexpr int kNumRoles = static_cast<int>(Role::kOutputGain) + 1;
+
+constexpr bool IsPerExpert(Role role) { return role <= Role::kDownBias; }
+constexpr bool IsParameter(Role role) { return role >= Role::kRouter; }
+constexpr bool IsVector(Role role) {
+  return (role >= Role::kGateBias && role <= Role::kDownBias) ||
+         (role > Role::kRouter && role != Role::kSharedWeight);
+}
+// The matrices of the products, which alone may be quantised.
+constexpr bool IsLarge(Role role) { return !IsVector(role) && !IsParameter(role); }
+
+struct MatrixId {
+  int layer = 0;
+  Role role = Role::kRouter;
+  int expert = 0;  // 0 unless the role is per expert.
+
+  auto operator<=>(const MatrixId&) const = default;
+};
+
+struct MatrixShape {
+  int outputs = 0;
+  int inputs = 0;
+
+  constexpr std::int64_t elements() const { return std::int64_t{outputs} * inputs; }
+  bool operator==(const MatrixShape&) const = default;
+};
+
+// With no elements if the layer lacks the role.
+MatrixShape ShapeOf(const LayerSpec& spec, Role role);
+
+// Every tensor of one layer.
+std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer);
+
+// The products that run on weights in a format. "Up" includes the gate and the activation.
+enum class Product : std::uint8_t { kUp, kDown, kSharedUp, kSharedDown, kLatentIn, kLatentOut };
+
+inline constexpr std::array kProducts = {Product::kUp,       Product::kDown,
+                                         Product::kSharedUp, Product::kSharedDown,
+                                         Product::kLatentIn, Product::kLatentOut};
+
+constexpr bool IsRouted(Product product) { return product <= Product::kDown; }
+constexpr bool IsShared(Product product) {
+  return product == Product::kSharedUp || product == Product::kSharedDown;
+}
+constexpr bool IsActivated(Product product) {
+  return product == Product::kUp || product == Product::kSharedUp;
+}
+
+template <typename Value>
+struct PerProduct : std::array<Value, kProducts.size()> {
+  Value& operator[](Product product) { return this->at(static_cast<int>(product)); }
+  const Value& operator[](Product product) const { return this->at(static_cast<int>(product)); }
+};
+
+// One matrix of a product.
+struct Factor {
+  Role weights = Role::kUp;
+  std::optional<Role> bias;
+};
+
+struct ProductSpec {
+  MatrixShape shape;            // Of each factor.
+  std::vector<Factor> factors;  // A gate and an up matrix, or one matrix; none if it is absent.
+
+  bool gated() const { return factors.size() == 2; }
+  bool biased() const { return !factors.empty() && factors[0].bias; }
+};
+
+ProductSpec SpecOf(const LayerSpec& spec, Product product);
+
+}  // namespace expertd

@@ -1,0 +1,105 @@
+#include "model/weight_source.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "base/parallel.h"
+#include "base/status.h"
+#include "tensor/dtype.h"
+
+namespace expertd {
+namespace {
+
+// The values of one row, from its codes and its blocks' scales.
+void Dequantize(const Encoding& encoding, const std::byte* codes, const float* scales,
+                std::span<float> row) {
+  if (encoding.dtype == DType::kU8) {
+    for (int i = 0; i < std::ssize(row); ++i) row[i] = kE2m1Values[NibbleAt(codes, i)];
+  } else {
+    Convert(encoding.dtype, codes, DType::kF32, row.data(), std::ssize(row));
+  }
+  for (int i = 0; i < std::ssize(row); ++i) row[i] *= scales[i / encoding.block.inputs];
+}
+
+}  // namespace
+
+Format WeightSource::CommonFormat(int layer, std::initializer_list<Product> products) const {
+  std::vector<Format> formats = {Format::kFp8Block, Format::kFp8Channel, Format::kMxfp4};
+  for (const Product product : products) {
+    const auto [shape, factors] = SpecOf(spec_, product);
+    if (factors.empty()) return Format::kPlain;
+    for (int expert = 0; expert < (IsRouted(product) ? spec_.num_experts : 1); ++expert) {
+      for (const Factor& factor : factors) {
+        const Encoding stored = EncodingOf({layer, factor.weights, expert});
+        std::erase_if(formats, [&](Format format) { return !Holds(format, stored, shape); });
+      }
+    }
+  }
+  return formats.empty() ? Format::kPlain : formats.front();
+}
+
+PerProduct<Format> WeightSource::FormatsOf(int layer) const {
+  const Format routed = CommonFormat(layer, {Product::kUp, Product::kDown});
+  const Format shared = CommonFormat(layer, {Product::kSharedUp, Product::kSharedDown});
+  return {{routed, routed, shared, shared, CommonFormat(layer, {Product::kLatentIn}),
+           CommonFormat(layer, {Product::kLatentOut})}};
+}
+
+absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> out) const {
+  const Encoding stored = EncodingOf(id);
+  if (stored.dtype == dtype) return ReadCodes(id, out);
+
+  const MatrixShape shape = ShapeOf(spec_, id.role);
+  const std::size_t bytes = stored.BytesOf(shape);
+  const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  EXPERTD_RETURN_IF_ERROR(ReadCodes(id, {codes.get(), bytes}));
+  const MatrixShape grid = stored.quantized() ? GridOf(shape, stored.block) : MatrixShape{};
+  std::vector<float> scales(grid.elements());
+  if (stored.quantized()) EXPERTD_RETURN_IF_ERROR(ReadScales(id, stored.block, scales));
+
+  const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
+  ForEachRun(shape.outputs, row_bytes, [&](std::int64_t first, std::int64_t count) {
+    std::vector<float> values(shape.inputs);
+    for (std::int64_t row = first; row < first + count; ++row) {
+      std::byte* target = &out[row * shape.inputs * SizeOf(dtype)];
+      if (stored.quantized()) {
+        Dequantize(stored, &codes[row * row_bytes],
+                   &scales[row / stored.block.outputs * grid.inputs], values);
+        Convert(DType::kF32, values.data(), dtype, target, shape.inputs);
+      } else {
+        Convert(stored.dtype, &codes[row * row_bytes], dtype, target, shape.inputs);
+      }
+    }
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> WeightSource::ReadValues(MatrixId id) const {
+  std::vector<float> values(ShapeOf(spec_, id.role).elements());
+  if (values.empty()) return values;
+  EXPERTD_RETURN_IF_ERROR(Read(id, DType::kF32, std::as_writable_bytes(std::span(values))));
+  return values;
+}
+
+absl::StatusOr<Parameters> WeightSource::ReadParameters(int layer) const {
+  Parameters parameters;
+  for (const MatrixId id : MatricesOf(spec_, layer)) {
+    if (!IsParameter(id.role)) continue;
+    EXPERTD_ASSIGN_OR_RETURN(parameters[id.role], ReadValues(id));
+  }
+  for (const auto& [role, norm] : {std::pair(Role::kRouterGain, spec_.router.input_norm),
+                                   std::pair(Role::kLatentGain, spec_.latent_norm),
+                                   std::pair(Role::kOutputGain, spec_.output_norm)}) {
+    if (!norm.has_gain) continue;
+    for (float& gain : parameters[role]) gain += norm.gain_center;
+  }
+  if (const auto gain = parameters.extract(Role::kRouterGain)) {
+    std::vector<float>& router = parameters[Role::kRouter];
+    for (std::size_t i = 0; i < router.size(); ++i) {
+      router[i] *= gain.mapped()[i % spec_.hidden_size];
+    }
+  }
+  return parameters;
+}
+
+}  // namespace expertd

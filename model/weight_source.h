@@ -1,0 +1,63 @@
+// Where a backend gets a model's weights from.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "model/formats.h"
+#include "model/layer_tensors.h"
+
+namespace expertd {
+
+// Those that a layer has. Gains include their centre, and the router includes its gain.
+using Parameters = std::map<Role, std::vector<float>>;
+
+// The MoE layers of one model, read a matrix at a time. Thread-safe.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  // Common to all the layers, and valid.
+  const LayerSpec& spec() const { return spec_; }
+
+  // The model's own numbers for its MoE layers, ascending.
+  const std::vector<int>& layers() const { return layers_; }
+
+  // The routed experts share one format, and so do the shared expert's matrices. It is plain, and
+  // quantised ones are widened, only if no other format holds them all.
+  PerProduct<Format> FormatsOf(int layer) const;
+
+  // Fills `out` with a matrix in `dtype`: its values, or for a quantised dtype, which must be the
+  // stored one, its codes.
+  absl::Status Read(MatrixId id, DType dtype, std::span<std::byte> out) const;
+  absl::StatusOr<std::vector<float>> ReadValues(MatrixId id) const;
+
+  // Fills `out` with a quantised matrix's scale for each `block`, which must lie within a stored
+  // one.
+  virtual absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const = 0;
+
+  absl::StatusOr<Parameters> ReadParameters(int layer) const;
+
+  // A few bytes that another checkpoint's tensor is unlikely to share.
+  virtual absl::StatusOr<std::string> Sample(MatrixId id) const = 0;
+
+ protected:
+  WeightSource(const LayerSpec& spec, std::vector<int> layers)
+      : spec_(spec), layers_(std::move(layers)) {}
+
+  virtual Encoding EncodingOf(MatrixId id) const = 0;
+  virtual absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const = 0;
+
+ private:
+  Format CommonFormat(int layer, std::initializer_list<Product> products) const;
+
+  LayerSpec spec_;
+  std::vector<int> layers_;
+};
+
+}  // namespace expertd

@@ -55,6 +55,14 @@ FAMILIES = {
     "llama4": MIXTRAL | {"intermediate_size_mlp": 32, "interleave_moe_layer_step": 2},
     "minimax_m2": MIXTRAL,
     "mixtral": MIXTRAL,
+    "muse_spark": MIXTRAL
+    | {
+        "moe_intermediate_size": 64,
+        "moe_hidden_size": 288,
+        "mlp_layer_types": ["dense", "sparse"],
+        "output_multiplier": 0.7,
+        "routed_scaling_factor": 1.5,
+    },
     "nemotron_h": GROUPED
     | {
         "layers_block_type": ["mlp", "moe"],
@@ -86,8 +94,21 @@ VISION = {
         "projector_input_dim": 32,
         "projector_output_dim": 32,
     },
+    "muse_spark": {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+    },
     "qwen3_5_moe": QWEN_VISION,
     "qwen3_vl_moe": QWEN_VISION | {"deepstack_visual_indexes": []},
+}
+OTHER_PARTS = {
+    "muse_spark": {
+        "audio_config": {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_hidden_size": HIDDEN},
+        "out_hidden_size": 128,
+        "projector_hidden_size": 32,
+    }
 }
 
 
@@ -102,13 +123,14 @@ def random_model(model_type, dtype=torch.bfloat16, **overrides):
     options = COMMON | FAMILIES[model_type.removesuffix("_text")] | overrides
     if model_type in VISION:
         options = {"text_config": options, "vision_config": VISION[model_type]}
+        options |= OTHER_PARTS.get(model_type, {})
     config = transformers.AutoConfig.for_model(model_type, **options)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, dtype=dtype)
     for name, tensor in model.state_dict().items():
         if name.endswith("scale"):
             tensor.uniform_(0.5, 1.5)
-        elif name.endswith("bias"):
+        elif name.endswith(("bias", "expert_norm.weight")):
             tensor.normal_(std=0.2)
         elif tensor.dim() > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5)

@@ -28,9 +28,11 @@ include(GNUInstallDirs)
 if(NOT SKBUILD)
   # Lets scripts/bundle put the libraries beside the programs. Unlike RUNPATH, the older RPATH also
   # covers the libraries' own dependencies.
-  set(CMAKE_BUILD_RPATH "$ORIGIN/../lib")
+  set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 endif()
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Otherwise CMake pads the RPATH with colons, and an empty entry stands for the working directory.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
 
 include(cmake/sanitizers.cmake)

@@ -58,23 +58,31 @@ def test_overload_gives_no_wrong_row_no_lost_call_and_flat_memory(pb, device):
             rows = load.finish()
         # Callers send at equal rates here, so the capacity is counted in tokens.
         mean_tokens = sum(row["tokens"] * row["callers"] for row in rows) / 20
-        rate = 2 * sum(row["tokens_per_s"] for row in rows) / mean_tokens
+        capacity = sum(row["tokens_per_s"] for row in rows) / mean_tokens
+        rate = 2 * capacity
         x = wire(random_tokens(3, int(server.describe()["hidden_size"])))
         expected = stub.Forward(pb.ForwardRequest(layer=0, hidden_states=x)).output
         choose = random.Random(1).choice
 
         length = f"--duration={SECONDS / 1.2}s"
-        memory = []
-        with (
-            Load(target, *MIX, length, f"--rate={rate}", "--retry=false", "--timeout=1s") as flood,
-            Load(target, *MIX, length, "--callers=5", "--pause=10ms") as patient,
-        ):
-            while flood.running():
-                misbehave(pb, stub, x, expected, choose)
-                memory.append((resident_bytes(server.process) >> 20, device_mib(device)))
-                time.sleep(0.2)
-            rows = flood.finish(may_fail_with=["UNAVAILABLE", "DEADLINE_EXCEEDED"])
-            patient_rows = patient.finish()
+        while True:
+            memory = []
+            hurried = [f"--rate={rate}", "--retry=false", "--timeout=1s"]
+            with (
+                Load(target, *MIX, length, *hurried) as flood,
+                Load(target, *MIX, length, "--callers=5", "--pause=10ms") as patient,
+            ):
+                while flood.running():
+                    misbehave(pb, stub, x, expected, choose)
+                    memory.append((resident_bytes(server.process) >> 20, device_mib(device)))
+                    time.sleep(0.2)
+                rows = flood.finish(may_fail_with=["UNAVAILABLE", "DEADLINE_EXCEEDED"])
+                patient_rows = patient.finish()
+            if any(row["failed"] for row in rows):
+                break
+            # On a busy machine the capacity may have been measured too low.
+            rate *= 2
+            assert rate < 64 * capacity, "the server was never overloaded"
 
         eventually(lambda: server.metric("expertd_queue_bytes") == 0)
         assert server.metric("expertd_queue_requests") == 0
@@ -85,7 +93,5 @@ def test_overload_gives_no_wrong_row_no_lost_call_and_flat_memory(pb, device):
     print(f"\n{rate:.0f} calls/s", *rows, *patient_rows, counts, sep="\n")
     print(f"MiB on the host, by fifths: {fifths}; on the device: {set(on_device)}")
     assert sum(row["calls"] for row in rows) > 0
-    # A short run may have measured the capacity too low, on a busy machine.
-    assert SECONDS < 60 or sum(row["failed"] for row in rows) > 0
     assert len(set(on_device)) == 1
     assert max(fifths[3:]) < max(fifths[:3]) + 64

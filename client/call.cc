@@ -27,26 +27,37 @@ std::uint64_t NewRequestId() {
   return ++last;
 }
 
+// Unlike devices can break a near tie differently, and the sum would have an expert too many or too
+// few. Like ones choose alike, so they may all route at once.
+bool MustRouteOnce(const ForwardCall& call, const Directory::Route& route) {
+  const auto is_unlike_the_first = [&](const Directory::Server& server) {
+    return server.description->numerics() != route.front().description->numerics();
+  };
+  return !call.topk_ids && std::ranges::any_of(route, is_unlike_the_first);
+}
+
 }  // namespace
 
-// Leave to touch the caller's buffers. It is refused once the call has ended.
-class Call::Access {
+// While one of these lives, the call is not done, so the caller's buffers may be read and written.
+// One made after the call has ended is false, and gives no such right.
+class Call::BufferAccess {
  public:
-  explicit Access(Call& call) : call_(call) {
-    const std::lock_guard lock(call_.mutex_);
+  explicit BufferAccess(Call& call) : call_(call) {
+    const MutexLock lock(call_.mutex_);
     granted_ = !call_.end_.has_value();
     if (granted_) ++call_.accesses_;
   }
 
-  ~Access() {
+  ~BufferAccess() {
     if (!granted_) return;
-    std::unique_lock lock(call_.mutex_);
-    --call_.accesses_;
-    call_.ConcludeIfIdle(std::move(lock));
+    MutexLock lock(call_.mutex_);
+    const bool last = --call_.accesses_ == 0 && call_.end_.has_value();
+    lock.Unlock();
+    if (last) call_.ConcludeIfIdle();
   }
 
-  Access(const Access&) = delete;
-  Access& operator=(const Access&) = delete;
+  BufferAccess(const BufferAccess&) = delete;
+  BufferAccess& operator=(const BufferAccess&) = delete;
 
   explicit operator bool() const { return granted_; }
 
@@ -60,15 +71,16 @@ Call::Call(std::shared_ptr<Directory> directory, Pieces pieces)
       pieces_(std::move(pieces)),
       deadline_(After(start_, directory_->options().timeout)),
       demand_(
-          ClientLoop().Need(static_cast<int>(std::min<std::int64_t>(pieces_.count(), kStripes)))) {}
+          ClientLoop().Need(static_cast<int>(std::min<std::int64_t>(pieces_.count(), kStripes)))) {
+  if (pieces_.count() == 1) return;
+  for (int stripe = kStripes - 1; stripe >= 0; --stripe) free_stripes_.push_back(stripe);
+}
 
 std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces pieces) {
   auto call = std::make_shared<Call>(std::move(directory), std::move(pieces));
   if (call->pieces_.count() == 1) {
-    call->pieces_started_ = 1;
     call->Try({});
   } else {
-    for (int stripe = kStripes; stripe-- > 0;) call->free_stripes_.push_back(stripe);
     call->StartPieces();
   }
   return call;
@@ -76,22 +88,22 @@ std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces p
 
 // A piece is copied only when a connection is free to take it.
 void Call::StartPieces() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!end_.has_value() && !free_stripes_.empty() &&
          pieces_started_ <
              std::min(pieces_.count(), pieces_done_ + directory_->window().pieces())) {
     const Task task = {.piece = pieces_started_++, .stripe = free_stripes_.back()};
     free_stripes_.pop_back();
-    lock.unlock();
+    lock.Unlock();
     ClientLoop().Post([self = shared_from_this(), task] { self->Try(task); });
-    lock.lock();
+    lock.Lock();
   }
 }
 
 void Call::FreeStripe(const Task& task) {
   if (!task.stripe || !task.first_attempt) return;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     free_stripes_.push_back(*task.stripe);
   }
   StartPieces();
@@ -100,7 +112,7 @@ void Call::FreeStripe(const Task& task) {
 // A call's pieces keep to one replica, where they share a pass over the weights.
 absl::StatusOr<Directory::Route> Call::ChooseRoute(const Task& task) {
   const ForwardCall& call = pieces_.call();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto route = directory_->Choose(call.layer, call.allow_partial, route_, task.failed_on);
   if (route.ok() && task.stripe) route_ = *route;
   return route;
@@ -108,53 +120,75 @@ absl::StatusOr<Directory::Route> Call::ChooseRoute(const Task& task) {
 
 void Call::Try(Task task) {
   CheckDeadline();
-  const Access access(*this);
+  const BufferAccess access(*this);
   if (!access) return;
-  const auto route = ChooseRoute(task);
+  auto route = ChooseRoute(task);
   if (!route.ok()) return OnUnplaced(std::move(task), route.status());
   task.unplaced_since.reset();
 
-  const std::size_t shards = route->peers.size();
+  const std::size_t shards = route->size();
   const auto attempt = std::make_shared<Attempt>();
   attempt->task = std::move(task);
   attempt->id = NewRequestId();
-  attempt->replies.resize(attempt->replies_due = shards);
-  const grpc::ByteBuffer request = pieces_.EncodeRequest(
-      attempt->task.piece, {.id = attempt->id,
-                            .fingerprint = route->fingerprint,
-                            .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
-                            .to_be_summed = shards > 1});
-  for (const auto& peer : route->peers) attempt->leases.emplace_back(peer, attempt->task.stripe);
+  attempt->route = *std::move(route);
+  attempt->replies.resize(shards);
+  attempt->replies_due = shards;
+  const Pieces::Inputs inputs = pieces_.CopyInputs(attempt->task.piece);
+  const bool route_once = MustRouteOnce(pieces_.call(), attempt->route);
+  if (route_once) attempt->unrouted_inputs = inputs;
+  for (const Directory::Server& server : attempt->route) {
+    attempt->leases.emplace_back(server.peer, attempt->task.stripe);
+  }
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     attempts_.insert(attempt);
   }
-  for (std::size_t shard = 0; shard < shards; ++shard) {
-    std::function<void()> on_sent = [] {};
-    if (shard == 0 && attempt->task.stripe) {
-      on_sent = [self = shared_from_this(), task = attempt->task] { self->FreeStripe(task); };
-    }
-    attempt->leases[shard].stream().Send(
-        attempt->id, request, std::move(on_sent),
-        [self = shared_from_this(), attempt, shard](absl::StatusOr<Reply> reply) {
-          self->OnReply(attempt, shard, std::move(reply));
-        });
+  const std::size_t sent_now = route_once ? 1 : shards;
+  for (std::size_t shard = 0; shard < sent_now; ++shard) Send(attempt, shard, inputs);
+}
+
+void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+                const Pieces::Inputs& inputs) {
+  const bool routes_wanted = pieces_.call().routes_used || attempt->unrouted_inputs;
+  const grpc::ByteBuffer request = pieces_.EncodeRequest(
+      inputs, {.id = attempt->id,
+               .server = *attempt->route[shard].description,
+               .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
+               .to_be_summed = attempt->route.size() > 1,
+               .return_routing = shard == 0 && routes_wanted});
+  std::function<void()> on_sent = [] {};
+  if (shard == 0 && attempt->task.stripe) {
+    on_sent = [self = shared_from_this(), task = attempt->task] { self->FreeStripe(task); };
   }
+  attempt->leases[shard].stream().Send(
+      attempt->id, request, std::move(on_sent),
+      [self = shared_from_this(), attempt, shard](absl::StatusOr<Reply> reply) {
+        self->OnReply(attempt, shard, std::move(reply));
+      });
+}
+
+void Call::SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted) {
+  const auto inputs = Pieces::WithRoutesOf(attempt->replies.front(), unrouted);
+  if (!inputs.ok()) return End(inputs.status());
+  for (std::size_t shard = 1; shard < attempt->route.size(); ++shard) Send(attempt, shard, *inputs);
 }
 
 void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                    absl::StatusOr<Reply> reply) {
   const absl::Status status = reply.status();
-  {
-    const std::lock_guard lock(mutex_);
-    if (!attempts_.contains(attempt)) return;
-    if (reply.ok()) {
-      attempt->replies[shard] = *std::move(reply);
-      if (--attempt->replies_due > 0) return;
-    }
-    attempts_.erase(attempt);
+  MutexLock lock(mutex_);
+  if (!attempts_.contains(attempt)) return;
+  if (reply.ok()) attempt->replies[shard] = *std::move(reply);
+  const bool over = !status.ok() || --attempt->replies_due == 0;
+  if (over) attempts_.erase(attempt);
+  lock.Unlock();
+  if (!over) {
+    const std::optional<Pieces::Inputs>& unrouted = attempt->unrouted_inputs;
+    if (shard == 0 && unrouted) SendWithRoutes(attempt, *unrouted);
+    return;
   }
   if (status.ok()) return Deliver(*attempt);
+  if (absl::IsFailedPrecondition(status)) attempt->leases[shard].peer().Forget();
   for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
   Task task = attempt->task;
   task.first_attempt = false;
@@ -163,7 +197,7 @@ void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
 }
 
 void Call::Deliver(const Attempt& attempt) {
-  const Access access(*this);
+  const BufferAccess access(*this);
   if (!access) return;
   const absl::Status status = pieces_.DecodeReplies(attempt.task.piece, attempt.replies);
   if (!status.ok()) return End(status);
@@ -173,7 +207,7 @@ void Call::Deliver(const Attempt& attempt) {
       })->header;
   if (attempt.task.stripe) directory_->window().RecordBatch(slowest.compute_seconds());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stats_.queue_seconds = slowest.queue_seconds();
     stats_.compute_seconds = slowest.compute_seconds();
     stats_.batch_tokens = std::max(stats_.batch_tokens, slowest.batch_tokens());
@@ -195,13 +229,20 @@ void Call::OnUnplaced(Task task, const absl::Status& status) {
 
 void Call::OnFailed(Task task, const absl::Status& status) {
   const bool device_error = absl::IsInternal(status);
-  if (!device_error && !absl::IsUnavailable(status)) return End(pieces_.Locate(task.piece, status));
+  // The server is not the one described. After a restart, a new description puts that right.
+  const bool other_server = absl::IsFailedPrecondition(status);
+  if (!device_error && !other_server && !absl::IsUnavailable(status)) {
+    return End(pieces_.Locate(task.piece, status));
+  }
   const absl::Status cause = About(task.failed_on->address().Text(), status);
   // A request that two devices have failed on may be what breaks them.
-  if (!directory_->options().retry || (device_error && !task.device_error.ok())) return End(cause);
+  const bool second_time =
+      (device_error && !task.device_error.ok()) || (other_server && task.met_other_server);
+  if (!directory_->options().retry || second_time) return End(cause);
+  if (other_server) task.met_other_server = true;
   if (device_error) task.device_error = cause;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ++stats_.retries;
   }
   Retry(std::move(task), cause);
@@ -209,7 +250,7 @@ void Call::OnFailed(Task task, const absl::Status& status) {
 
 void Call::Retry(Task task, const absl::Status& cause) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     last_failure_ = cause;
   }
   const Clock::duration delay = Backoff(task.failures++);
@@ -218,29 +259,31 @@ void Call::Retry(Task task, const absl::Status& cause) {
 }
 
 void Call::End(const absl::Status& status) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (end_.has_value()) return;
   end_ = status;
-  ConcludeIfIdle(std::move(lock));
+  lock.Unlock();
+  ConcludeIfIdle();
 }
 
 void Call::CheckDeadline() {
   if (Clock::now() < deadline_) return;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const absl::Status expired = absl::DeadlineExceededError(
       absl::StrCat("no answer within ", directory_->options().timeout.count(), " ms",
                    last_failure_.ok() ? "" : "; the last failure: ", last_failure_.message()));
-  lock.unlock();
+  lock.Unlock();
   End(expired);
 }
 
-void Call::ConcludeIfIdle(std::unique_lock<std::mutex> lock) {
-  if (!end_.has_value() || accesses_ > 0) return;
+void Call::ConcludeIfIdle() {
+  MutexLock lock(mutex_);
+  if (done_ || !end_.has_value() || accesses_ > 0) return;
   const auto abandoned = std::exchange(attempts_, {});
   demand_.reset();
   stats_.round_trip_seconds = Seconds(Clock::now() - start_);
   done_ = true;
-  lock.unlock();
+  lock.Unlock();
   concluded_.notify_all();
   if (abandoned.empty()) return;
   // A cancellation that waits behind another write needs a thread to send it.
@@ -251,16 +294,17 @@ void Call::ConcludeIfIdle(std::unique_lock<std::mutex> lock) {
 }
 
 absl::Status Call::Wait(ForwardStats* stats) {
-  std::unique_lock lock(mutex_);
-  const auto ended = [&] { return end_.has_value(); };
-  while (!concluded_.wait_until(lock, std::min(deadline_, Clock::now() + kPatience), ended)) {
-    lock.unlock();
+  MutexLock lock(mutex_);
+  while (!end_.has_value()) {
+    if (lock.WaitUntil(concluded_, std::min(deadline_, Clock::now() + kPatience))) continue;
+    if (end_.has_value()) break;
+    lock.Unlock();
     CheckDeadline();
     const auto& interrupted = directory_->options().interrupted;
     if (interrupted && interrupted()) End(absl::CancelledError("the caller was interrupted"));
-    lock.lock();
+    lock.Lock();
   }
-  concluded_.wait(lock, [&] { return done_.load(); });
+  while (!done_) lock.Wait(concluded_);
   if (stats != nullptr) *stats = stats_;
   return end_.value_or(absl::OkStatus());
 }

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <vector>
 
+#include "base/mutex.h"
 #include "client/directory.h"
 #include "client/pieces.h"
 
@@ -44,6 +44,7 @@ class Call : public std::enable_shared_from_this<Call> {
     bool first_attempt = true;  // It holds its stripe until it has been sent.
     int failures = 0;
     const Peer* failed_on = nullptr;
+    bool met_other_server = false;  // Than the one described.
     absl::Status device_error;
     std::optional<Clock::time_point> unplaced_since;
   };
@@ -52,24 +53,31 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Attempt {
     Task task;
     std::uint64_t id = 0;
+    Directory::Route route;
+    // Set if the first shard routes for all. The others are sent these once it has replied.
+    std::optional<Pieces::Inputs> unrouted_inputs;
     std::deque<Peer::Lease> leases;
     std::vector<Reply> replies;
     std::size_t replies_due = 0;
   };
 
-  class Access;
+  class BufferAccess;
 
   void StartPieces();
   void FreeStripe(const Task& task);
   absl::StatusOr<Directory::Route> ChooseRoute(const Task& task);
   void Try(Task task);
+  void Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+            const Pieces::Inputs& inputs);
+  void SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted);
   void OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                absl::StatusOr<Reply> reply);
   void Deliver(const Attempt& attempt);
   void OnUnplaced(Task task, const absl::Status& status);
   void OnFailed(Task task, const absl::Status& status);
   void Retry(Task task, const absl::Status& cause);
-  void ConcludeIfIdle(std::unique_lock<std::mutex> lock);
+  // Makes the call done, if it has ended and no thread is using its buffers.
+  void ConcludeIfIdle();
 
   const std::shared_ptr<Directory> directory_;
   const Pieces pieces_;
@@ -77,18 +85,18 @@ class Call : public std::enable_shared_from_this<Call> {
   const Clock::time_point deadline_;
   std::atomic<bool> done_ = false;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable concluded_;
-  EventLoop::Demand demand_;
-  std::optional<absl::Status> end_;
-  int accesses_ = 0;
-  std::int64_t pieces_started_ = 0;
-  std::int64_t pieces_done_ = 0;
-  std::vector<int> free_stripes_;
-  Directory::Route route_;  // Of the last piece.
-  std::set<std::shared_ptr<Attempt>> attempts_;
-  absl::Status last_failure_;
-  ForwardStats stats_;
+  EventLoop::Demand demand_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
+  int accesses_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t pieces_started_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t pieces_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<int> free_stripes_ ABSL_GUARDED_BY(mutex_);
+  Directory::Route route_ ABSL_GUARDED_BY(mutex_);  // Of the last piece.
+  std::set<std::shared_ptr<Attempt>> attempts_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
+  ForwardStats stats_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

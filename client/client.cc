@@ -1,8 +1,8 @@
 #include "expertd/client.h"
 
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "client/call.h"
 #include "client/public_status.h"
@@ -15,10 +15,11 @@ class Client::Connection {
   explicit Connection(ClientOptions options) : options_(std::move(options)) {}
 
   absl::StatusOr<std::shared_ptr<Directory>> GetDirectory() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!directory_) {
+      EXPERTD_ASSIGN_OR_RETURN(auto pinned, PinnedWeights::From(options_));
       EXPERTD_ASSIGN_OR_RETURN(auto roster, Roster::Open(options_));
-      directory_ = std::make_shared<Directory>(options_, std::move(roster));
+      directory_ = std::make_shared<Directory>(options_, std::move(pinned), std::move(roster));
     }
     return directory_;
   }
@@ -31,8 +32,8 @@ class Client::Connection {
 
  private:
   const ClientOptions options_;
-  std::mutex mutex_;
-  std::shared_ptr<Directory> directory_;
+  Mutex mutex_;
+  std::shared_ptr<Directory> directory_ ABSL_GUARDED_BY(mutex_);
 };
 
 std::string Status::ToString() const { return ToAbsl(*this).ToString(); }

@@ -1,13 +1,15 @@
-// Chooses the servers for each request, from those that hold one checkpoint.
+// Chooses the servers for each request, from those that hold the pinned weights.
 #pragma once
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.h"
+#include "client/pinned_weights.h"
 #include "client/placement.h"
 #include "client/roster.h"
 #include "client/window.h"
@@ -17,12 +19,14 @@ namespace expertd {
 // Thread-safe.
 class Directory {
  public:
-  struct Route {
-    std::vector<std::shared_ptr<Peer>> peers;  // One for each shard, in the order of their experts.
-    std::string fingerprint;
+  // A ready server, and what it was known to hold when it was chosen.
+  struct Server {
+    std::shared_ptr<Peer> peer;
+    Description description;
   };
+  using Route = std::vector<Server>;  // One for each shard, in the order of their experts.
 
-  Directory(ClientOptions options, std::shared_ptr<Roster> roster);
+  Directory(ClientOptions options, PinnedWeights pinned, std::shared_ptr<Roster> roster);
   ~Directory() { roster_->Close(); }
 
   const ClientOptions& options() const { return options_; }
@@ -49,29 +53,39 @@ class Directory {
     bool current = false;   // Whether all have answered or failed.
     bool reached = false;   // Whether any has answered.
     absl::Status failure;   // The first of a server or a lookup, in full.
-    absl::Status conflict;  // Set if the checkpoint is not the pinned one, or is in doubt.
-    // Those that are ready and hold the pinned checkpoint.
+    absl::Status conflict;  // Why a ready server is ignored, if one is.
+    bool in_doubt = false;  // Whether the conflict is between servers, in what is not pinned.
+    // Those that are ready and hold the pinned weights.
     std::vector<std::shared_ptr<Peer>> peers;
     Descriptions descriptions;
     std::map<std::pair<int, bool>, std::vector<Shard>> shards;  // By layer and allow_partial.
   };
 
-  void Look();
-  void Pin();
-  absl::StatusOr<const std::vector<Shard>*> ShardsFor(int layer, bool allow_partial);
-  absl::Status Summarize(ModelInfo& info);
+  // Brings the view up to date.
+  void Look() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Pins what is new, and sorts the ready servers into those used and those ignored.
+  void Admit(const std::vector<std::shared_ptr<Peer>>& peers, const Descriptions& descriptions)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<const std::vector<Shard>*> ShardsFor(int layer, bool allow_partial)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Summarize(ModelInfo& info) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ClientOptions options_;
   const std::shared_ptr<Roster> roster_;
-  const Clock::time_point created_ = Clock::now();
+  const Clock::time_point latest_settling_;
   const std::size_t seed_;
   Window window_;
 
-  std::mutex mutex_;
-  std::string fingerprint_;
+  Mutex mutex_;
+  // No server is used until all have had the time to answer, so that the quickest does not decide
+  // which weights and numerics are kept to.
+  bool settled_ ABSL_GUARDED_BY(mutex_) = false;
+  PinnedWeights pinned_ ABSL_GUARDED_BY(mutex_);
+  // Those kept to, by layer, first expert and number of experts.
+  std::map<std::tuple<int, int, int>, std::string> numerics_ ABSL_GUARDED_BY(mutex_);
   // By layer, the most experts that were ever at hand. Their servers are expected back.
-  std::map<int, int> most_experts_;
-  View view_;
+  std::map<int, int> most_experts_ ABSL_GUARDED_BY(mutex_);
+  View view_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -79,13 +79,13 @@ std::shared_ptr<grpc::Channel> Peer::NewChannel(bool watched) const {
 }
 
 void Peer::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   if (const auto watch = watch_.lock()) watch->context.TryCancel();
 }
 
 Peer::State Peer::state() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return state_;
 }
 
@@ -95,7 +95,7 @@ void Peer::SetState(State state) {
 }
 
 void Peer::StartWatch() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_) return;
   const auto watch = std::make_shared<Watch>();
   watch_ = watch;
@@ -117,7 +117,7 @@ void Peer::ReadWatch(const std::shared_ptr<Watch>& watch) {
       }));
     }
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       serving_ = SaysServing(watch->message);
       if (!*serving_) SetState({absl::UnavailableError("the server is not ready"), false, true});
       Describe();
@@ -131,7 +131,7 @@ void Peer::OnWatchEnded(const absl::Status& status) {
   const absl::Status down = absl::UnavailableError(WhyDown(status));
   std::vector<std::shared_ptr<Stream>> cut;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (closed_) return;
     // A server that has drained ends the watch with OK. Its last replies may still be on their way.
     const bool drained = status.ok();
@@ -148,8 +148,16 @@ void Peer::OnWatchEnded(const absl::Status& status) {
 }
 
 void Peer::Refresh() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (serving_.has_value()) Describe();
+}
+
+void Peer::Forget() {
+  const MutexLock lock(mutex_);
+  if (!serving_.has_value() || !state_.description) return;  // A new description is on its way.
+  SetState({.status = absl::UnavailableError("the server has changed"), .reached = true});
+  for (Link& link : links_) link = {.load = link.load};
+  Describe();
 }
 
 void Peer::Describe() {
@@ -163,7 +171,7 @@ void Peer::Describe() {
   const auto exchange = std::make_shared<Exchange>();
   exchange->context.set_deadline(std::chrono::system_clock::now() + kDescribeTimeout);
   const auto on_answer = [this, self = shared_from_this(), exchange, question = ++question_](bool) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (question != question_ || closed_) return;
     State state = {.status = FromGrpc(exchange->status), .current = true, .reached = true};
     if (serving_ != true) state.status.Update(absl::UnavailableError("the server is not ready"));
@@ -180,7 +188,7 @@ void Peer::Describe() {
 }
 
 Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe) : peer_(std::move(peer)) {
-  const std::lock_guard lock(peer_->mutex_);
+  const MutexLock lock(peer_->mutex_);
   auto& links = peer_->links_;
   link_ = stripe ? 1 + *stripe : std::ranges::min_element(links, {}, &Link::load) - links.begin();
   Link& link = links.at(link_);
@@ -196,7 +204,7 @@ Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe) : peer
 }
 
 Peer::Lease::~Lease() {
-  const std::lock_guard lock(peer_->mutex_);
+  const MutexLock lock(peer_->mutex_);
   --peer_->links_.at(link_).load;
   --peer_->load_;
 }

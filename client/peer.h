@@ -8,10 +8,11 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "base/mutex.h"
+#include "client/description.h"
 #include "client/loop.h"
 #include "client/stream.h"
 #include "net/address.h"
@@ -31,9 +32,9 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   struct State {
     absl::Status status = absl::UnavailableError("no answer yet");  // OK when it is ready.
-    bool current = false;  // Whether the status is an answer to the latest question.
-    bool reached = false;  // Whether it is the server's own, and not a failure to connect.
-    std::shared_ptr<const v1::DescribeResponse> description;  // Set when it is ready.
+    bool current = false;     // Whether the status is an answer to the latest question.
+    bool reached = false;     // Whether it is the server's own, and not a failure to connect.
+    Description description;  // Set when it is ready.
   };
 
   // A request's place on a stream. It counts as load for as long as it lives.
@@ -67,6 +68,10 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // Calls Describe again.
   void Refresh();
 
+  // For when a request has reached a server that does not fit the description, as it can through a
+  // proxy. The peer is not ready until it is described again, and makes new connections.
+  void Forget();
+
  private:
   struct Link {
     std::shared_ptr<grpc::Channel> channel;
@@ -81,22 +86,23 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void StartWatch();
   void ReadWatch(const std::shared_ptr<Watch>& watch);
   void OnWatchEnded(const absl::Status& status);
-  void Describe();
-  void SetState(State state);
+  void Describe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetState(State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Address address_;
   const Options options_;
   const std::shared_ptr<grpc::Channel> channel_;  // Of the watch, and of the first link.
   std::atomic<int> load_ = 0;
 
-  mutable std::mutex mutex_;
-  State state_;
-  std::optional<bool> serving_;  // What the open watch last said.
-  std::int64_t question_ = 0;    // An answer to an earlier one is out of date.
-  bool closed_ = false;
-  std::weak_ptr<Watch> watch_;
+  mutable Mutex mutex_;
+  State state_ ABSL_GUARDED_BY(mutex_);
+  std::optional<bool> serving_ ABSL_GUARDED_BY(mutex_);  // What the open watch last said.
+  // Counts calls of Describe. An answer to any but the last is out of date.
+  std::int64_t question_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::weak_ptr<Watch> watch_ ABSL_GUARDED_BY(mutex_);
   // The first is kept free of pieces, so that small calls do not queue behind them.
-  std::array<Link, 1 + kStripes> links_;
+  std::array<Link, 1 + kStripes> links_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -4,6 +4,7 @@
 #include <functional>
 #include <numeric>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/status.h"
@@ -15,6 +16,7 @@
 namespace expertd {
 namespace {
 
+using Fields = v1::ForwardRequest;
 using Response = v1::ForwardResponse;
 
 // Up to this size, a call is quickest in one piece.
@@ -52,13 +54,14 @@ absl::Status CheckTensor(const char* name, const View& tensor, const Shape& like
 
 absl::Status Receive(const char* name, const v1::Tensor& tensor, const Payloads& payloads,
                      int field, const MutableTensorView& into) {
+  const ScatteredBytes data = payloads.At({field});
   if (tensor.dtype() != ToWire(into.dtype) || !std::ranges::equal(tensor.shape(), into.shape) ||
-      payloads.SizeOf(field) != std::ssize(into.bytes)) {
+      data.size() != std::ssize(into.bytes)) {
     return Invalid(name, ": the buffer is for ", DTypeText(into.dtype), " ", ShapeText(into.shape),
                    ", and the reply holds ", DTypeText(static_cast<DType>(tensor.dtype())), " ",
                    ShapeText(Shape(tensor.shape().begin(), tensor.shape().end())));
   }
-  payloads.CopyTo(field, into.bytes.data());
+  data.CopyTo(into.bytes.data());
   return absl::OkStatus();
 }
 
@@ -125,34 +128,56 @@ View Pieces::RowsOf(const View& tensor, std::int64_t piece) const {
           .bytes = tensor.bytes.subspan(first * RowBytes(tensor), rows * RowBytes(tensor))};
 }
 
-grpc::ByteBuffer Pieces::EncodeRequest(std::int64_t piece, const Envelope& envelope) const {
-  using Fields = v1::ForwardRequest;
+Pieces::Inputs Pieces::CopyInputs(std::int64_t piece) const {
+  Inputs inputs;
+  const auto copy = [&](int field, const TensorView& whole) {
+    const TensorView rows = RowsOf(whole, piece);
+    inputs.push_back(
+        {field, rows.dtype, rows.shape, grpc::Slice(rows.bytes.data(), rows.bytes.size())});
+  };
+  copy(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
+  for (const auto& [name, member] : kOptionalInputs) {
+    if (const auto& tensor = (*call_).*member) {
+      copy(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
+    }
+  }
+  return inputs;
+}
+
+absl::StatusOr<Pieces::Inputs> Pieces::WithRoutesOf(const Reply& reply, Inputs inputs) {
+  if (!reply.header.has_topk_ids()) return absl::DataLossError("the reply lacks its routes");
+  std::erase_if(inputs, [](const OutgoingTensor& input) {
+    return input.field == Fields::kRouterInputFieldNumber ||
+           input.field == Fields::kRouterLogitsFieldNumber;
+  });
+  const auto pass_on = [&](int from, int to, DType dtype, const v1::Tensor& tensor) {
+    const ScatteredBytes received = reply.payloads.At({from});
+    std::string bytes(received.size(), '\0');
+    received.CopyTo(bytes.data());
+    inputs.push_back(
+        {to, dtype, {tensor.shape().begin(), tensor.shape().end()}, grpc::Slice(bytes)});
+  };
+  pass_on(Response::kTopkIdsFieldNumber, Fields::kTopkIdsFieldNumber, DType::kI32,
+          reply.header.topk_ids());
+  pass_on(Response::kTopkWeightsFieldNumber, Fields::kTopkWeightsFieldNumber, DType::kF32,
+          reply.header.topk_weights());
+  return inputs;
+}
+
+grpc::ByteBuffer Pieces::EncodeRequest(const Inputs& inputs, const Envelope& envelope) const {
   Fields header;
   header.set_layer(call_->layer);
   header.set_output_dtype(ToWire(envelope.to_be_summed ? DType::kF32 : call_->output.dtype));
-  header.set_return_routing(call_->routes_used.has_value());
+  header.set_return_routing(envelope.return_routing);
   header.set_routed_only(call_->routed_only);
   header.set_allow_partial(call_->allow_partial || envelope.to_be_summed);
-  header.set_fingerprint(envelope.fingerprint);
+  header.set_fingerprint(envelope.server.fingerprint());
+  header.set_digest(envelope.server.digest());
+  header.set_numerics(envelope.server.numerics());
   header.set_id(envelope.id);
   header.set_timeout_seconds(envelope.timeout_seconds);
   if (count() > 1) header.set_call_tokens(tokens_);
-
-  std::vector<OutgoingTensor> tensors;
-  const auto send = [&](int field, const TensorView& whole) {
-    const TensorView rows = RowsOf(whole, piece);
-    // A copy, since after a timeout gRPC can go on reading these bytes while the caller frees its
-    // own.
-    tensors.push_back(
-        {field, rows.dtype, rows.shape, grpc::Slice(rows.bytes.data(), rows.bytes.size())});
-  };
-  send(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
-  for (const auto& [name, member] : kOptionalInputs) {
-    if (const auto& tensor = (*call_).*member) {
-      send(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
-    }
-  }
-  return Encode(header, tensors);
+  return Encode(header, inputs);
 }
 
 absl::Status Pieces::DecodeReplies(std::int64_t piece, std::span<const Reply> replies) const {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "expertd/client.h"
@@ -16,12 +16,15 @@ namespace expertd {
 
 class Pieces {
  public:
+  using Inputs = std::vector<OutgoingTensor>;
+
   // What a request says beside the call's own fields.
   struct Envelope {
     std::uint64_t id = 0;
-    std::string fingerprint;
+    const v1::DescribeResponse& server;  // What the request assumes of it.
     double timeout_seconds = 0;
     bool to_be_summed = false;  // Whether it goes to several servers, each with some experts.
+    bool return_routing = false;
   };
 
   // Checks that the call's tensors agree with each other; the server checks them against the model.
@@ -32,7 +35,14 @@ class Pieces {
   // At least one, even for no tokens.
   std::int64_t count() const;
 
-  grpc::ByteBuffer EncodeRequest(std::int64_t piece, const Envelope& envelope) const;
+  // A copy of the piece's tensors, since after a timeout gRPC can go on reading them while the
+  // caller frees its own.
+  Inputs CopyInputs(std::int64_t piece) const;
+
+  // `inputs`, with the routes of a reply in place of what a router would read.
+  static absl::StatusOr<Inputs> WithRoutesOf(const Reply& reply, Inputs inputs);
+
+  grpc::ByteBuffer EncodeRequest(const Inputs& inputs, const Envelope& envelope) const;
 
   // Writes the reply's tensors into the call's buffers. Several replies are added, in their order.
   absl::Status DecodeReplies(std::int64_t piece, std::span<const Reply> replies) const;

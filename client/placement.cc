@@ -11,8 +11,9 @@ namespace expertd {
 
 std::vector<int> LayersOf(const Descriptions& servers) {
   std::set<int> layers;
-  for (const auto& server : servers)
+  for (const auto& server : servers) {
     layers.insert(server->layers().begin(), server->layers().end());
+  }
   return {layers.begin(), layers.end()};
 }
 
@@ -46,6 +47,18 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Descriptions& servers, int lay
   return absl::FailedPreconditionError(
       absl::StrCat("allow_partial: it is not set, and the servers hold only experts ",
                    RangesText(held), " of layer ", layer, "'s ", all));
+}
+
+void KeepOneKind(const Descriptions& servers, Shard& shard, std::string& numerics) {
+  std::map<std::string, std::vector<std::size_t>> by_kind;
+  for (const std::size_t i : shard.replicas) by_kind[servers[i]->numerics()].push_back(i);
+  if (!by_kind.contains(numerics)) {
+    const auto merit = [](const auto& kind) {
+      return std::pair(!kind.first.starts_with("cpu"), kind.second.size());
+    };
+    numerics = std::ranges::max_element(by_kind, {}, merit)->first;
+  }
+  shard.replicas = std::move(by_kind[numerics]);
 }
 
 }  // namespace expertd

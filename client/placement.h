@@ -2,15 +2,13 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "expertd/v1/expertd.pb.h"
+#include "client/description.h"
 
 namespace expertd {
-
-using Descriptions = std::vector<std::shared_ptr<const v1::DescribeResponse>>;
 
 // A run of a layer's experts, and the servers that each hold it.
 struct Shard {
@@ -24,6 +22,11 @@ struct Shard {
 // being the same, or, unless `allow_partial`, if some experts are missing.
 absl::StatusOr<std::vector<Shard>> ShardsOf(const Descriptions& servers, int layer,
                                             bool allow_partial);
+
+// Leaves only the replicas with these `numerics`, so that results keep their bits. If there is
+// none, it first sets `numerics` to the best kind at hand: a GPU's before a CPU's, then the
+// commonest.
+void KeepOneKind(const Descriptions& servers, Shard& shard, std::string& numerics);
 
 // All that any of them holds, ascending.
 std::vector<int> LayersOf(const Descriptions& servers);

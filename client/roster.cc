@@ -38,25 +38,28 @@ Roster::Roster(const std::vector<Address>& targets, Peer::Options options)
 }
 
 void Roster::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
   closing_.notify_one();
   for (const auto& peer : members_.peers) peer->Close();
 }
 
 Roster::Members Roster::members() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return members_;
 }
 
 void Roster::KeepLookingUp() {
   while (true) {
     const Members found = LookUp();
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (closed_) return;
     Update(found);
     const auto interval = found.lookup.ok() ? kLookupInterval : kLookupIntervalAfterFailure;
-    if (!found.any_name || closing_.wait_for(lock, interval, [&] { return closed_; })) return;
+    if (!found.any_name) return;
+    const Clock::time_point next = Clock::now() + interval;
+    while (!closed_ && Clock::now() < next) lock.WaitUntil(closing_, next);
+    if (closed_) return;
   }
 }
 

@@ -4,10 +4,10 @@
 #include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "client/peer.h"
 #include "expertd/client.h"
 
@@ -41,14 +41,14 @@ class Roster {
 
   void KeepLookingUp();
   Members LookUp();
-  void Update(Members members);
+  void Update(Members members) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Peer::Options options_;
   std::map<Address, std::vector<Address>> targets_;  // With the last addresses found.
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable closing_;
-  bool closed_ = false;
-  Members members_;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  Members members_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -32,13 +32,13 @@ std::shared_ptr<Stream> Stream::Open(const std::shared_ptr<grpc::Channel>& chann
 }
 
 bool Stream::ended() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !failure_.ok();
 }
 
 void Stream::Send(std::uint64_t id, const grpc::ByteBuffer& request, std::function<void()> on_sent,
                   OnReply on_reply) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!failure_.ok()) {
     return ClientLoop().Post([on_sent, on_reply, failure = failure_] {
       on_sent();
@@ -47,7 +47,7 @@ void Stream::Send(std::uint64_t id, const grpc::ByteBuffer& request, std::functi
   }
   awaited_.emplace(id, std::move(on_reply));
   ++replies_due_;
-  lock.unlock();
+  lock.Unlock();
   Write(request, std::move(on_sent), id);
   // Starting a read sends a window update, which here costs nothing: the server is busy anyway.
   ReadIfDue();
@@ -57,7 +57,11 @@ void Stream::Write(const grpc::ByteBuffer& message, std::function<void()> on_sen
                    std::uint64_t id) {
   writes_.Add(
       [this, message](void* tag) {
-        single_ ? call_->WriteLast(message, {}, tag) : call_->Write(message, tag);
+        if (single_) {
+          call_->WriteLast(message, {}, tag);
+        } else {
+          call_->Write(message, tag);
+        }
       },
       [self = shared_from_this(), on_sent = std::move(on_sent)](bool) { on_sent(); }, id);
 }
@@ -66,7 +70,7 @@ void Stream::Cancel(std::uint64_t id) {
   if (!Take(id)) return;
   if (single_) return context_.TryCancel();
   if (writes_.Withdraw(id)) {  // So that a stalled connection holds no backlog.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     --replies_due_;
     return;
   }
@@ -77,26 +81,26 @@ void Stream::Cancel(std::uint64_t id) {
 }
 
 void Stream::Abort(const absl::Status& status) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   failure_.Update(status);
   const auto awaited = std::exchange(awaited_, {});
-  lock.unlock();
+  lock.Unlock();
   context_.TryCancel();
   for (const auto& [id, on_reply] : awaited) on_reply(status);
 }
 
 Stream::OnReply Stream::Take(std::uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = single_ ? awaited_.begin() : awaited_.find(id);
   if (found == awaited_.end()) return nullptr;
   return std::move(awaited_.extract(found).mapped());
 }
 
 void Stream::ReadIfDue() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // After a single reply comes the call's status.
   if ((replies_due_ == 0 && !single_) || std::exchange(reading_, true)) return;
-  lock.unlock();
+  lock.Unlock();
   Read();
 }
 
@@ -116,7 +120,7 @@ void Stream::OnRead() {
   if (!payloads.ok()) Abort(absl::DataLossError(payloads.status().message()));
   const OnReply on_reply = Take(header.id());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     --replies_due_;
     reading_ = false;
   }

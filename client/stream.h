@@ -8,9 +8,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "client/loop.h"
 #include "net/operation_queue.h"
 #include "proto/codec.h"
@@ -53,11 +53,12 @@ class Stream : public std::enable_shared_from_this<Stream> {
   grpc::ByteBuffer message_;
   grpc::Status final_status_;
 
-  mutable std::mutex mutex_;
-  absl::Status failure_;
-  int replies_due_ = 0;  // Those to requests that were cancelled after they left, too.
-  bool reading_ = false;
-  std::map<std::uint64_t, OnReply> awaited_;
+  mutable Mutex mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  // It includes those to requests that were cancelled after they left.
+  int replies_due_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::uint64_t, OnReply> awaited_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -3,6 +3,7 @@ target_link_libraries(expertd_model PUBLIC expertd_tensor OpenMP::OpenMP_CXX)
 
 add_library(expertd_checkpoint
   demo.cc
+  digest.cc
   fingerprint.cc
   checkpoint/checkpoint.cc
   checkpoint/config.cc

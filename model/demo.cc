@@ -172,12 +172,15 @@ class DemoWeights final : public WeightSource {
 
 }  // namespace
 
+std::string PresetNames() {
+  const auto append_name = [](std::string* out, const Preset& p) { out->append(p.name); };
+  return absl::StrJoin(kPresets, ", ", append_name);
+}
+
 absl::StatusOr<Preset> FindPreset(const std::string& name) {
   const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
   if (preset != kPresets.end()) return *preset;
-  const auto append_name = [](std::string* out, const Preset& p) { out->append(p.name); };
-  return Invalid("there is no preset '", name, "'; the presets are ",
-                 absl::StrJoin(kPresets, ", ", append_name));
+  return Invalid("there is no preset '", name, "'; the presets are ", PresetNames());
 }
 
 void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std::byte> out,

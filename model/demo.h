@@ -57,6 +57,9 @@ inline constexpr auto kPresets = std::to_array<Preset>({
      Format::kMxfp4},
 });
 
+// With commas between.
+std::string PresetNames();
+
 // Fails with the list of presets.
 absl::StatusOr<Preset> FindPreset(const std::string& name);
 

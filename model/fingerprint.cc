@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include "base/digest_text.h"
 #include "base/status.h"
 #include "model/checkpoint/options.h"
 
@@ -20,7 +21,7 @@ absl::StatusOr<std::string> Fingerprint(const WeightSource& source) {
       mix(sample);
     }
   }
-  return absl::StrCat(absl::Hex(hash, absl::kZeroPad16));
+  return HashText(hash);
 }
 
 }  // namespace expertd

@@ -37,6 +37,10 @@ class WeightSource {
   absl::Status Read(MatrixId id, DType dtype, std::span<std::byte> out) const;
   absl::StatusOr<std::vector<float>> ReadValues(MatrixId id) const;
 
+  // How a matrix is stored, and its codes in that encoding.
+  virtual Encoding EncodingOf(MatrixId id) const = 0;
+  virtual absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const = 0;
+
   // Fills `out` with a quantised matrix's scale for each `block`, which must lie within a stored
   // one.
   virtual absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const = 0;
@@ -49,9 +53,6 @@ class WeightSource {
  protected:
   WeightSource(const LayerSpec& spec, std::vector<int> layers)
       : spec_(spec), layers_(std::move(layers)) {}
-
-  virtual Encoding EncodingOf(MatrixId id) const = 0;
-  virtual absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const = 0;
 
  private:
   Format CommonFormat(int layer, std::initializer_list<Product> products) const;

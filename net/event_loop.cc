@@ -16,7 +16,8 @@ using std::chrono::milliseconds;
 constexpr auto kLinger = kPollingTime;
 // The first thread stays out of gRPC this long after a guest, who is likely to come back.
 constexpr auto kGuestsReturn = milliseconds(100);
-constexpr auto kGlanceInterval = milliseconds(10);
+// Between two checks of a periodic loop.
+constexpr auto kPeriod = milliseconds(10);
 
 gpr_timespec FromNow(Clock::duration time) {
   if (time <= Clock::duration::zero()) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
@@ -68,8 +69,8 @@ void EventLoop::ChangeDemand(int change) {
     Worker& worker = workers_[i];
     worker.wanted_until.store(now + kLinger, std::memory_order_relaxed);
     if (!worker.asleep || !worker.asleep.exchange(false)) continue;
-    std::unique_lock lock(sleep_mutex_);  // So that it is waiting by now.
-    lock.unlock();
+    MutexLock lock(sleep_mutex_);  // Once this is had, the worker is inside its wait.
+    lock.Unlock();
     worker.wake.notify_one();
   }
 }
@@ -81,10 +82,10 @@ bool EventLoop::IsWanted(int worker, Clock::time_point now) const {
 
 void EventLoop::Sleep(int worker) {
   Worker& self = workers_[worker];
-  std::unique_lock lock(sleep_mutex_);
+  MutexLock lock(sleep_mutex_);
   self.asleep = true;
   if (worker < demand_) return;
-  self.wake.wait_for(lock, worker == 0 ? kGuestsReturn : std::chrono::hours(1));
+  lock.WaitUntil(self.wake, Clock::now() + (worker == 0 ? kGuestsReturn : std::chrono::hours(1)));
 }
 
 void EventLoop::Work(int worker) {
@@ -97,9 +98,9 @@ void EventLoop::Work(int worker) {
     NextStatus status;
     if (manner_ == Manner::kPolling && now < last_activity_.load() + kPollingTime) {
       status = Poll();
-    } else if (manner_ == Manner::kGlancing) {
+    } else if (manner_ == Manner::kPeriodic) {
       status = HandleNext({});
-      if (status == NextStatus::TIMEOUT) std::this_thread::sleep_for(kGlanceInterval);
+      if (status == NextStatus::TIMEOUT) std::this_thread::sleep_for(kPeriod);
     } else {
       status = HandleNext(worker == 0 ? kGuestsReturn : kLinger);
     }

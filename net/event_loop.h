@@ -8,18 +8,18 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 
 namespace expertd {
 
-// gRPC leaves a process's sockets to whichever thread is blocked inside it, so one such thread
-// makes every message cost a wake-up, even while another polls. Here only as many threads enter
-// gRPC as there is demand for; the rest sleep outside it. With one call at a time that is a single
-// thread. While there is activity they all poll.
+// In gRPC, a thread that blocks on a completion queue takes over the process's sockets. Every
+// message then has to wake that thread, even if another one is polling. So this loop lets only as
+// many threads into gRPC as there is demand for, and the rest sleep outside it. With one call at a
+// time, that is a single thread. While there is activity, those inside poll.
 //
 // Thread-safe. Handlers run on any of the threads, or on a guest, and must not block.
 class EventLoop {
@@ -29,7 +29,7 @@ class EventLoop {
   enum class Manner : std::uint8_t {
     kPolling,   // Threads poll for a while after activity.
     kBlocking,  // Threads always block.
-    kGlancing,  // For rare events beside another loop: it looks every few ms, and never blocks.
+    kPeriodic,  // For rare events beside another loop: it checks every few ms, and never blocks.
   };
 
   // `queue` must outlive the loop.
@@ -98,7 +98,7 @@ class EventLoop {
   std::atomic<Clock::time_point> last_activity_ = {};
   std::atomic<bool> has_guest_ = false;
   std::atomic<Clock::time_point> last_guest_ = {};
-  std::mutex sleep_mutex_;
+  Mutex sleep_mutex_;  // It guards no data: it keeps a wake-up from being missed.
   std::vector<Worker> workers_;
 };
 

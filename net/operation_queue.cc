@@ -8,19 +8,19 @@ namespace expertd {
 void OperationQueue::Add(std::function<void(void* tag)> start, EventLoop::Handler done,
                          std::uint64_t key) {
   Operation operation = {std::move(start), std::move(done), key};
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (std::exchange(busy_, true)) return waiting_.push_back(std::move(operation));
-  lock.unlock();
+  lock.Unlock();
   Start(std::move(operation));
 }
 
 bool OperationQueue::Withdraw(std::uint64_t key) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = std::ranges::find(waiting_, key, &Operation::key);
   if (found == waiting_.end()) return false;
   const Operation operation = std::move(*found);
   waiting_.erase(found);
-  lock.unlock();
+  lock.Unlock();
   operation.done(false);
   return true;
 }
@@ -33,12 +33,12 @@ void OperationQueue::Start(Operation operation) {
 }
 
 void OperationQueue::StartNext() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   busy_ = !waiting_.empty();
   if (!busy_) return;
   Operation next = std::move(waiting_.front());
   waiting_.pop_front();
-  lock.unlock();
+  lock.Unlock();
   Start(std::move(next));
 }
 

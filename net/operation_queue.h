@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "net/event_loop.h"
 
 namespace expertd {
@@ -33,9 +33,9 @@ class OperationQueue {
   void StartNext();
 
   EventLoop& loop_;
-  std::mutex mutex_;
-  bool busy_ = false;
-  std::deque<Operation> waiting_;
+  Mutex mutex_;
+  bool busy_ ABSL_GUARDED_BY(mutex_) = false;
+  std::deque<Operation> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

@@ -1,7 +1,6 @@
 #include "proto/codec.h"
 
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include <algorithm>
@@ -29,9 +28,24 @@ constexpr int kMaxHeaderBytes = 16 << 10;
 enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
 
 // How a value of `field` is written when it is not packed.
-std::uint32_t WireTypeOfOne(const pb::FieldDescriptor& field) {
-  using Format = pb::internal::WireFormatLite;
-  return Format::WireTypeForFieldType(static_cast<Format::FieldType>(field.type()));
+WireType WireTypeOfOne(const pb::FieldDescriptor& field) {
+  using Field = pb::FieldDescriptor;
+  switch (field.type()) {
+    case Field::TYPE_DOUBLE:
+    case Field::TYPE_FIXED64:
+    case Field::TYPE_SFIXED64:
+      return kFixed64;
+    case Field::TYPE_FLOAT:
+    case Field::TYPE_FIXED32:
+    case Field::TYPE_SFIXED32:
+      return kFixed32;
+    case Field::TYPE_BYTES:
+    case Field::TYPE_MESSAGE:
+    case Field::TYPE_STRING:
+      return kDelimited;
+    default:
+      return kVarint;
+  }
 }
 
 }  // namespace
@@ -107,9 +121,10 @@ class Payloads::Splitter {
         payloads_.parts_.emplace_back(place, Range{begin, body.begin + body.size - begin});
       } else {
         if (!Spend(body.size)) return false;
-        const Range whole = {.begin = start, .size = body.begin + body.size - start};
-        header.resize(header.size() + whole.size);
-        payloads_.Copy(whole, &header[header.size() - whole.size]);
+        ScatteredBytes whole;
+        payloads_.Append({.begin = start, .size = body.begin + body.size - start}, whole);
+        header.resize(header.size() + whole.size());
+        whole.CopyTo(&header[header.size() - whole.size()]);
       }
       if (!input_.Skip(body.size)) return false;
     }
@@ -170,41 +185,22 @@ absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Me
   return Invalid("the message is not a valid ", type.full_name());
 }
 
-std::int64_t Payloads::SizeOf(Place place) const {
-  std::int64_t size = 0;
-  for (const auto& [where, range] : parts_) size += where == place ? range.size : 0;
-  return size;
-}
-
-void Payloads::CopyTo(Place place, void* out) const {
+ScatteredBytes Payloads::At(Place place) const {
+  ScatteredBytes bytes;
   for (const auto& [where, range] : parts_) {
-    if (where == place) out = Copy(range, out);
+    if (where == place) Append(range, bytes);
   }
+  return bytes;
 }
 
-void Payloads::Move(Place from, int field) {
-  for (auto& [where, range] : parts_) {
-    if (where == from) where = {field};
-  }
-}
-
-void Payloads::Add(int field, grpc::Slice data) {
-  Range range = {.size = static_cast<int>(data.size())};
-  for (const grpc::Slice& slice : slices_) range.begin += static_cast<int>(slice.size());
-  parts_.emplace_back(Place{field}, range);
-  slices_.push_back(std::move(data));
-}
-
-std::uint8_t* Payloads::Copy(Range range, void* out) const {
-  auto* next = static_cast<std::uint8_t*>(out);
+void Payloads::Append(Range range, ScatteredBytes& bytes) const {
   for (auto slice = slices_.begin(); range.size > 0; ++slice) {
     const int size = static_cast<int>(slice->size());
     const int skipped = std::min(range.begin, size);
     const int taken = std::min(range.size, size - skipped);
-    next = std::copy_n(slice->begin() + skipped, taken, next);
+    if (taken > 0) bytes.Append(std::as_bytes(std::span(slice->begin() + skipped, taken)));
     range = {.begin = range.begin - skipped, .size = range.size - taken};
   }
-  return next;
 }
 
 }  // namespace expertd

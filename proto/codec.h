@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/scattered_bytes.h"
 #include "expertd/tensor.h"
 #include "expertd/v1/expertd.pb.h"
 
@@ -61,16 +62,8 @@ class Payloads {
                                          google::protobuf::Message& header,
                                          IsData is_data = IsTensorData);
 
-  std::int64_t SizeOf(Place place) const;
-  std::int64_t SizeOf(int field) const { return SizeOf(Place{field}); }
-
-  // `out` must have room for SizeOf bytes.
-  void CopyTo(Place place, void* out) const;
-  void CopyTo(int field, void* out) const { CopyTo(Place{field}, out); }
-
-  // These give data to a Tensor field that has none.
-  void Move(Place from, int field);
-  void Add(int field, grpc::Slice data);
+  // The data there, which is empty if there was none. Valid for as long as the payloads are.
+  ScatteredBytes At(Place place) const;
 
  private:
   struct Range {
@@ -79,7 +72,7 @@ class Payloads {
   };
   class Splitter;
 
-  std::uint8_t* Copy(Range range, void* out) const;
+  void Append(Range range, ScatteredBytes& bytes) const;
 
   std::vector<grpc::Slice> slices_;
   std::vector<std::pair<Place, Range>> parts_;  // A place's data is all of its parts, in order.

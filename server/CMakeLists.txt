@@ -6,11 +6,15 @@ target_link_libraries(expertd_metrics
   PUBLIC expertd_engine prometheus-cpp::core
   PRIVATE civetweb::civetweb spdlog::spdlog)
 
+add_library(expertd_call call/admission.cc call/validation.cc)
+target_link_libraries(expertd_call PUBLIC expertd_engine)
+
 add_library(expertd_rpc
-  rpc/dispatcher.cc rpc/forward.cc rpc/health.cc rpc/inference.cc rpc/inference_codec.cc
-  rpc/inference_models.cc rpc/request_path.cc rpc/rpc_server.cc rpc/service.cc rpc/validation.cc)
+  rpc/dispatcher.cc rpc/experts.cc rpc/experts_codec.cc rpc/health.cc rpc/inference.cc
+  rpc/inference_codec.cc rpc/inference_models.cc rpc/request_path.cc rpc/rpc_server.cc)
 target_link_libraries(expertd_rpc
-  PUBLIC expertd_health_proto expertd_inference_proto expertd_metrics expertd_net expertd_proto
+  PUBLIC expertd_call expertd_health_proto expertd_inference_proto expertd_metrics expertd_net
+         expertd_proto
   PRIVATE gRPC::grpc++_reflection)
 
 add_library(expertd_server server.cc)

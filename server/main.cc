@@ -30,8 +30,7 @@
 ABSL_FLAG(std::string, model, "",
           "A folder with config.json and safetensors, such as a Hugging Face snapshot.");
 ABSL_FLAG(std::string, demo, "",
-          "Random weights: small (plain --demo), qwen3-30b-a3b, qwen3-30b-a3b-fp8, mixtral-8x7b, "
-          "deepseek-v3-fp8 or gpt-oss-120b-mxfp4.");
+          "Random weights: " + expertd::PresetNames() + ". Plain --demo is small.");
 ABSL_FLAG(std::string, device, "auto",
           "cuda, cpu, or auto: a Hopper GPU if there is one, else the CPU.");
 ABSL_FLAG(std::string, layers, "",
@@ -79,8 +78,9 @@ constexpr const char* kUsage =
 absl::StatusOr<Model> OpenModel() {
   const std::string directory = absl::GetFlag(FLAGS_model);
   const std::string demo = absl::GetFlag(FLAGS_demo);
-  if (directory.empty() == demo.empty())
+  if (directory.empty() == demo.empty()) {
     return Invalid("give either --model=DIR or --demo; see --help");
+  }
   if (demo.empty()) return OpenCheckpoint(directory);
   EXPERTD_ASSIGN_OR_RETURN(const Preset preset, FindPreset(demo));
   return Model{.family = "demo:" + demo,

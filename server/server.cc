@@ -6,6 +6,8 @@
 #include "base/polling.h"
 #include "base/ranges.h"
 #include "base/status.h"
+#include "model/checkpoint/options.h"
+#include "model/digest.h"
 #include "model/fingerprint.h"
 #include "proto/codec.h"
 #include "server/rpc/rpc_server.h"
@@ -17,33 +19,24 @@ namespace {
 constexpr Clock::duration kGpuBatchTimeout = std::chrono::seconds(10);
 constexpr Clock::duration kCpuBatchTimeout = std::chrono::minutes(10);
 
-absl::StatusOr<v1::DescribeResponse> Describe(const Model& model, const Backend& backend,
-                                              const Residency& residency) {
-  const LayerSpec& spec = residency.spec;
-  v1::DescribeResponse description;
-  description.set_version(EXPERTD_VERSION);
-  description.set_family(model.family);
-  EXPERTD_ASSIGN_OR_RETURN(*description.mutable_fingerprint(), Fingerprint(*model.weights));
-  description.set_device(backend.device());
+// All but what only the load can tell.
+absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
+                                     const Residency& residency) {
+  ServedModel served = {.family = model.family,
+                        .spec = residency.spec,
+                        .options = OptionList(residency.spec, model.weights->layers()),
+                        .experts = residency.experts,
+                        .device = backend.device(),
+                        .numerics = backend.numerics() + " v" EXPERTD_VERSION,
+                        .max_batch_tokens = residency.budget.tokens,
+                        .max_message_bytes = kMaxMessageBytes};
+  EXPERTD_ASSIGN_OR_RETURN(served.fingerprint, Fingerprint(*model.weights));
   for (const auto& [layer, formats] : residency.layers) {
-    description.add_layers(layer);
-    const std::string format = FormatName(formats[Product::kUp], spec.compute_type);
-    if (std::ranges::count(description.formats(), format) == 0) description.add_formats(format);
+    served.layers.push_back(layer);
+    const std::string format = FormatName(formats[Product::kUp], served.spec.compute_type);
+    if (std::ranges::count(served.formats, format) == 0) served.formats.push_back(format);
   }
-  description.set_first_expert(residency.experts.first);
-  description.set_experts_held(residency.experts.count);
-  description.set_latent_size(spec.latent_size);
-  description.set_shared_width(spec.shared_width);
-  description.set_needs_router_input(spec.router.separate_input);
-  description.set_hidden_size(spec.hidden_size);
-  description.set_expert_width(spec.expert_width);
-  description.set_num_experts(spec.num_experts);
-  description.set_top_k(spec.top_k);
-  description.set_compute_dtype(ToWire(spec.compute_type));
-  description.set_max_batch_tokens(residency.budget.tokens);
-  description.set_max_message_bytes(kMaxMessageBytes);
-  description.set_max_top_k(kMaxTopK);
-  return description;
+  return served;
 }
 
 }  // namespace
@@ -99,10 +92,10 @@ absl::Status Server::Open() {
   };
   // First, since the fingerprint reads from every expert, which on cold storage takes minutes.
   if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(open_port(*options_.health_listen, {}));
-  EXPERTD_ASSIGN_OR_RETURN(auto description, Describe(model_, *backend_, residency_));
+  EXPERTD_ASSIGN_OR_RETURN(served_, Describe(model_, *backend_, residency_));
   EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
   pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
-  path_ = std::make_unique<RequestPath>(std::move(description), engine_, *pool_, metrics_);
+  path_ = std::make_unique<RequestPath>(served_, engine_, *pool_, metrics_);
   EXPERTD_RETURN_IF_ERROR(open_port(options_.listen, {.path = path_.get(),
                                                       .tls = options_.tls,
                                                       .threads = options_.rpc_threads,
@@ -115,15 +108,14 @@ absl::Status Server::Open() {
 }
 
 void Server::AddGauges() {
-  const v1::DescribeResponse& model = path_->model();
   const auto one = [] { return 1; };
   metrics_.AddGauge("expertd_build_info", "The program's version.", one,
-                    {{"version", model.version()}});
+                    {{"version", EXPERTD_VERSION}});
   const ExpertRange& experts = residency_.experts;
   metrics_.AddGauge("expertd_model_info", "What the server holds.", one,
-                    {{"family", model.family()},
-                     {"fingerprint", model.fingerprint()},
-                     {"device", model.device()},
+                    {{"family", served_.family},
+                     {"fingerprint", served_.fingerprint},
+                     {"device", served_.device},
                      {"layers", RangesText(options_.layers)},
                      {"experts", RangeText(experts.first, experts.count)}});
   metrics_.AddGauge("expertd_ready", "Whether requests are accepted.",
@@ -140,17 +132,21 @@ void Server::AddGauges() {
 }
 
 void Server::SetHealth(bool ready) {
-  const std::lock_guard lock(health_mutex_);
+  const MutexLock lock(health_mutex_);
   const bool alive = engine_.state() != Engine::State::kLost;
   for (const auto& port : ports_) port->SetHealth({.ready = ready && alive, .alive = alive});
 }
 
 absl::Status Server::Load(const LoadProgress& progress) {
-  EXPERTD_RETURN_IF_ERROR(backend_->Load(*model_.weights, residency_, progress));
+  const HashingSource weights(*model_.weights);
+  EXPERTD_RETURN_IF_ERROR(backend_->Load(weights, residency_, progress));
+  EXPERTD_ASSIGN_OR_RETURN(served_.layer_digests,
+                           weights.DigestsOf(served_.layers, served_.experts));
+  served_.digest = CombinedDigest(served_.fingerprint, served_.experts, served_.layer_digests);
   EXPERTD_RETURN_IF_ERROR(WarmUp());
   const Footprint& footprint = backend_->footprint();
   resident_bytes_ = footprint.weights() + footprint.scratch;
-  path_->SetWeightBytes(footprint.weights());
+  served_.weight_bytes = footprint.weights();
   engine_.Open();
   SetHealth(/*ready=*/true);
   return absl::OkStatus();

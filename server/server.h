@@ -5,16 +5,17 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "expertd/tls_files.h"
 #include "kernels/backend.h"
 #include "model/checkpoint/checkpoint.h"
 #include "net/address.h"
+#include "server/call/served_model.h"
 #include "server/engine/buffer_pool.h"
 #include "server/engine/engine.h"
 #include "server/metrics/exposer.h"
@@ -81,13 +82,14 @@ class Server {
   std::unique_ptr<Backend> backend_;
   Options options_;
   Residency residency_;
+  ServedModel served_;
   std::shared_ptr<BufferPool> pool_;
   Metrics metrics_;
   Engine engine_;
   std::unique_ptr<RequestPath> path_;
   std::atomic<std::int64_t> resident_bytes_ = 0;
   std::optional<Exposer> exposer_;
-  std::mutex health_mutex_;
+  Mutex health_mutex_;                             // So that every port ends with the same health.
   std::vector<std::unique_ptr<RpcServer>> ports_;  // The main one last.
 };
 

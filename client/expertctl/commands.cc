@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <concepts>
 #include <cstring>
 #include <fstream>
 #include <map>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -13,6 +15,7 @@
 #include "base/host_limits.h"
 #include "base/ranges.h"
 #include "base/status.h"
+#include "client/info_fields.h"
 #include "client/optional_inputs.h"
 #include "tensor/dtype.h"
 #include "tensor/safetensors.h"
@@ -66,6 +69,12 @@ absl::StatusOr<ForwardCall> ReadCall(const ForwardFiles& files, Tensors& tensors
   return call;
 }
 
+std::string FieldText(const absl::AlphaNum& value) { return std::string(value.Piece()); }
+std::string FieldText(std::same_as<bool> auto value) { return value ? "true" : "false"; }
+std::string FieldText(DType dtype) { return DTypeText(dtype); }
+std::string FieldText(const std::vector<int>& layers) { return RangesText(layers); }
+std::string FieldText(const std::vector<std::string>& words) { return absl::StrJoin(words, ", "); }
+
 }  // namespace
 
 absl::Status FromServer(const Status& status) {
@@ -75,37 +84,28 @@ absl::Status FromServer(const Status& status) {
 absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out) {
   ModelInfo info;
   EXPERTD_RETURN_IF_ERROR(FromServer(Client(connection).Describe(info)));
-  const auto line = [&](const char* name, const absl::AlphaNum& value) {
-    out << absl::StrFormat("%-20s%s\n", absl::StrCat(name, ":"), OneLine(value.Piece()));
+  const auto line = [&](std::string_view name, const std::string& text) {
+    out << absl::StrFormat("%-20s%s\n", std::string(name) + ":", OneLine(text));
   };
-  line("version", info.version);
-  line("family", info.family);
-  line("fingerprint", info.fingerprint);
-  line("device", info.device);
-  line("layers", RangesText(info.layers));
-  line("hidden_size", info.hidden_size);
-  line("expert_width", info.expert_width);
-  line("num_experts", info.num_experts);
-  line("experts", RangeText(info.first_expert, info.experts_held));
-  line("top_k", info.top_k);
-  line("latent_size", info.latent_size);
-  line("shared_width", info.shared_width);
-  line("needs_router_input", info.needs_router_input ? "true" : "false");
-  line("formats", absl::StrJoin(info.formats, ", "));
-  line("weight_bytes", info.weight_bytes);
-  line("compute_dtype", DTypeText(info.compute_dtype));
-  line("max_batch_tokens", info.max_batch_tokens);
-  line("max_message_bytes", info.max_message_bytes);
-  line("max_top_k", info.max_top_k);
+  ForEachModelField(info, [&](std::string_view name, const auto& value) {
+    if (name == "first_expert") {
+      line("experts", RangeText(info.first_expert, info.experts_held));
+    } else if (name != "experts_held" && name != "options") {
+      line(name, FieldText(value));
+    }
+  });
+  if (info.servers.size() == 1) line("digest", info.servers.front().digest);
   absl::Status all_ready;
   for (const ServerInfo& server : info.servers) {
     all_ready.Update(About(server.address, FromServer(server.status)));
     if (info.servers.size() == 1 || !server.status.ok()) continue;
-    line("server",
-         server.fingerprint != info.fingerprint
-             ? absl::StrCat(server.address, " is ignored: it holds ", server.fingerprint)
-             : absl::StrCat(server.address, " holds layers ", RangesText(server.layers),
-                            ", experts ", RangeText(server.first_expert, server.experts_held)));
+    if (!server.ignored_because.empty()) {
+      line("server", absl::StrCat(server.address, " is ignored: ", server.ignored_because));
+      continue;
+    }
+    line("server", absl::StrCat(server.address, " holds layers ", RangesText(server.layers),
+                                ", experts ", RangeText(server.first_expert, server.experts_held),
+                                ", on ", server.numerics));
   }
   return all_ready;
 }

@@ -70,7 +70,7 @@ constexpr const char* kUsage = R"(Calls an expertd server.
   expertctl load [--target=HOST:PORT] [--callers=N] [--tokens=T] [--walk] [--rate=R]
       Sends random calls, and prints their throughput and latency.
   expertctl strip MODEL OUT
-      Copies a checkpoint to the new folder OUT without its MoE blocks, for callers to load.)";
+      Copies a checkpoint to the new folder OUT without its routed experts, for callers to load.)";
 
 absl::Status Forward(const ClientOptions& connection) {
   const absl::optional<int> layer = absl::GetFlag(FLAGS_layer);

@@ -20,7 +20,9 @@
 #include "base/status.h"
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/tensor_store.h"
-#include "model/fingerprint.h"
+#include "model/digest.h"
+#include "model/stripped.h"
+#include "nlohmann/json.hpp"
 
 namespace expertd {
 namespace {
@@ -52,6 +54,21 @@ absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(Ap
     return written ? absl::OkStatus() : ErrnoAbout(path);
   }));
   return std::fflush(file) == 0 && fsync(fileno(file)) == 0 ? absl::OkStatus() : ErrnoAbout(path);
+}
+
+absl::Status WriteText(const fs::path& path, const std::string& text) {
+  fs::create_directories(path.parent_path());
+  return WriteFile(path,
+                   [&](const Append& append) { return append(std::as_bytes(std::span(text))); });
+}
+
+std::string ManifestOf(const Identity& identity) {
+  nlohmann::ordered_json manifest = {{"version", kStrippedVersion},
+                                     {"fingerprint", identity.fingerprint}};
+  for (const auto& [layer, digest] : identity.digests) {
+    manifest["digests"][std::to_string(layer)] = digest;
+  }
+  return manifest.dump(2) + "\n";
 }
 
 // The tokenizer and the like, relative to `model`.
@@ -87,19 +104,17 @@ absl::Status CopySmallFile(const fs::path& model, const fs::path& name, const fs
     text.insert(text.find('{') + 1,
                 absl::StrFormat("\n  \"%s\": \"%s\",", kStrippedKey, fingerprint));
   }
-  fs::create_directories((draft / name).parent_path());
-  return WriteFile(draft / name,
-                   [&](const Append& append) { return append(std::as_bytes(std::span(text))); });
+  return WriteText(draft / name, text);
 }
 
-// Gathers the tensors that are not `held` from all the shards into the one file `path`.
-absl::Status CopyTensors(const fs::path& model, const std::set<std::string>& held,
+// Gathers the tensors that are not `dropped` from all the shards into the one file `path`.
+absl::Status CopyTensors(const fs::path& model, const std::set<std::string>& dropped,
                          const fs::path& path) {
   EXPERTD_ASSIGN_OR_RETURN(const TensorStore store, TensorStore::Open(model));
   std::map<std::string, SafetensorsFile> shards;
   TensorList kept;
   for (const auto& [name, shard] : store.shard_of_tensor()) {
-    if (held.contains(name)) continue;
+    if (dropped.contains(name)) continue;
     if (!shards.contains(shard)) {
       EXPERTD_ASSIGN_OR_RETURN(auto file, SafetensorsFile::Open(model / shard));
       shards.emplace(shard, std::move(file));
@@ -141,8 +156,8 @@ absl::Status StripCommand(const fs::path& model, const fs::path& destination, st
     return Invalid(folder.string(), " already exists; OUT must be a new folder");
   }
   EXPERTD_ASSIGN_OR_RETURN(const Model whole, OpenCheckpoint(model));
-  EXPERTD_ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(*whole.weights));
   const std::vector<fs::path> small_files = SmallFiles(model, out);
+  EXPERTD_ASSIGN_OR_RETURN(const Identity identity, Identify(*whole.weights));
 
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     const auto before = std::signal(number, [](int /*number*/) { interrupted = 1; });
@@ -155,15 +170,16 @@ absl::Status StripCommand(const fs::path& model, const fs::path& destination, st
     fs::remove_all(draft, ignored);
   };
   for (const fs::path& name : small_files) {
-    EXPERTD_RETURN_IF_ERROR(CopySmallFile(model, name, draft, fingerprint));
+    EXPERTD_RETURN_IF_ERROR(CopySmallFile(model, name, draft, identity.fingerprint));
   }
-  const fs::path weights = "model.safetensors";
-  EXPERTD_RETURN_IF_ERROR(CopyTensors(model, whole.tensor_names, draft / weights));
+  EXPERTD_RETURN_IF_ERROR(WriteText(draft / kStrippedManifest, ManifestOf(identity)));
+  EXPERTD_RETURN_IF_ERROR(CopyTensors(model, whole.routed_tensor_names, draft / kStrippedWeights));
   // This fails if anything but an empty folder has taken the name meanwhile.
   if (std::rename(draft.c_str(), folder.c_str()) != 0) return ErrnoAbout(folder);
   out << absl::StrFormat("wrote %s: %.1f MB of weights, for servers with the fingerprint %s\n",
                          OneLine(folder.string()),
-                         static_cast<double>(fs::file_size(folder / weights)) / 1e6, fingerprint);
+                         static_cast<double>(fs::file_size(folder / kStrippedWeights)) / 1e6,
+                         identity.fingerprint);
   return absl::OkStatus();
 }
 

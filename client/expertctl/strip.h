@@ -8,7 +8,7 @@
 
 namespace expertd {
 
-// Copies `model` without the tensors that a server holds, and records their fingerprint. The folder
+// Copies `model` without the routed experts, and records the MoE layers' identity. The folder
 // `destination` must not exist, and appears only once it is complete.
 absl::Status StripCommand(const std::filesystem::path& model,
                           const std::filesystem::path& destination, std::ostream& out);

@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI native.cc)
+nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI
+  conversions.cc interpreter.cc module.cc ordered_calls.cc)
 target_link_libraries(expertd_python PRIVATE expertd_base expertd_client absl::synchronization)
 target_link_options(expertd_python PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -3,15 +3,18 @@
 #include "model/checkpoint/checkpoint.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 #include <utility>
 
 #include "base/status.h"
-#include "model/fingerprint.h"
+#include "model/digest.h"
+#include "model/stripped.h"
 
 namespace expertd {
 namespace {
@@ -22,10 +25,31 @@ T ValueOrRaise(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-std::pair<std::string, std::set<std::string>> Identify(const std::string& folder) {
+// Leaves the exception of a signal handler, such as that of Ctrl-C, for the caller to find.
+absl::Status RunSignalHandlers() {
+  const nanobind::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() == 0 ? absl::OkStatus() : absl::CancelledError();
+}
+
+std::pair<std::string, std::map<int, std::string>> IdentifyFolder(const std::string& folder) {
+  absl::StatusOr<Identity> result;
+  {
+    const nanobind::gil_scoped_release release;
+    result = Identify(*ValueOrRaise(OpenCheckpoint(folder)).weights, RunSignalHandlers);
+  }
+  if (PyErr_Occurred() != nullptr) throw nanobind::python_error();
+  Identity identity = ValueOrRaise(std::move(result));
+  return {std::move(identity.fingerprint), std::move(identity.digests)};
+}
+
+std::pair<std::set<std::string>, std::set<std::string>> BlockTensors(const std::string& folder) {
   const nanobind::gil_scoped_release release;
   Model model = ValueOrRaise(OpenCheckpoint(folder));
-  return {ValueOrRaise(Fingerprint(*model.weights)), std::move(model.tensor_names)};
+  return {std::move(model.tensor_names), std::move(model.routed_tensor_names)};
+}
+
+std::vector<std::string> Options(const std::string& folder) {
+  return ValueOrRaise(ReadOptionList(folder));
 }
 
 }  // namespace
@@ -33,5 +57,10 @@ std::pair<std::string, std::set<std::string>> Identify(const std::string& folder
 
 NB_MODULE(_checkpoint, module) {
   module.attr("STRIPPED_KEY") = expertd::kStrippedKey;
-  module.def("identify", &expertd::Identify);
+  module.attr("STRIPPED_VERSION") = expertd::kStrippedVersion;
+  module.attr("STRIPPED_MANIFEST") = expertd::kStrippedManifest;
+  module.attr("STRIPPED_WEIGHTS") = expertd::kStrippedWeights;
+  module.def("identify", &expertd::IdentifyFolder);
+  module.def("block_tensors", &expertd::BlockTensors);
+  module.def("options", &expertd::Options);
 }

@@ -7,7 +7,9 @@
 #include "model/checkpoint/config.h"
 #include "model/checkpoint/families.h"
 #include "model/checkpoint/locator.h"
+#include "model/checkpoint/options.h"
 #include "model/checkpoint/quantization.h"
+#include "model/stripped.h"
 
 namespace expertd {
 namespace {
@@ -70,7 +72,35 @@ absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
                  "such as `hf download --quiet NAME` prints");
 }
 
+// That of the language model, which a multimodal model nests.
+Json TextConfigOf(const Json& json) {
+  Config whole(json);
+  Json text = whole.Get("text_config", json);
+  if (whole.Has("model_type")) text.emplace("model_type", whole.Get("model_type", ""));
+  return text;
+}
+
+// Those of `names` that share a module with an expert's matrix, as its scales do.
+std::set<std::string> RoutedTensors(const StoredMatrices& matrices, std::set<std::string> names) {
+  const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
+  std::set<std::string> modules;
+  for (const auto& [id, matrix] : matrices) {
+    if (IsPerExpert(id.role)) modules.insert(module_of(matrix.codes.name));
+  }
+  std::erase_if(names, [&](const std::string& name) { return !modules.contains(module_of(name)); });
+  return names;
+}
+
 }  // namespace
+
+absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::path& directory) {
+  EXPERTD_ASSIGN_OR_RETURN(Json json, ReadConfigFile(directory));
+  json.erase(kStrippedKey);
+  Config text(TextConfigOf(json));
+  const absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
+  EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), architecture.status()));
+  return OptionList(architecture->spec, architecture->layers);
+}
 
 absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(const Json json, ReadConfigFile(directory));
@@ -80,9 +110,8 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
                    " is a stripped checkpoint, which is for callers and has no ",
                    "experts; use the whole one that it was made from");
   }
-  Json text_json = whole.Get("text_config", json);
-  if (whole.Has("model_type")) text_json.emplace("model_type", whole.Get("model_type", ""));
-  Config text(text_json);
+  whole.Get("text_config", Json::object());  // Refuses one that is no object.
+  Config text(TextConfigOf(json));
   const auto fp8_block = ReadQuantization(
       Config(whole.Get("quantization_config", text.Get("quantization_config", Json::object()))));
   absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
@@ -96,10 +125,12 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(auto matrices, LocateMatrices(*architecture, *fp8_block, *store));
   DeduceTypes(matrices, architecture->spec);
   std::set<std::string> names = TensorsOfBlocks(*architecture, *store);
+  std::set<std::string> routed_names = RoutedTensors(matrices, names);
   return Model{.family = architecture->family,
                .weights = std::make_unique<CheckpointWeights>(*architecture, std::move(store),
                                                               std::move(matrices)),
-               .tensor_names = std::move(names)};
+               .tensor_names = std::move(names),
+               .routed_tensor_names = std::move(routed_names)};
 }
 
 }  // namespace expertd

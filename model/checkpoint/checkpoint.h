@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "model/weight_source.h"
@@ -14,13 +15,16 @@ namespace expertd {
 struct Model {
   std::string family;
   std::unique_ptr<WeightSource> weights;
-  std::set<std::string> tensor_names;  // Of the MoE blocks, as the checkpoint's files have them.
+  // As the checkpoint's files name them: all those of the MoE blocks, and the routed experts'
+  // alone.
+  std::set<std::string> tensor_names;
+  std::set<std::string> routed_tensor_names;
 };
-
-// In the config.json of a checkpoint that lacks its MoE blocks, the key of their fingerprint.
-inline constexpr const char* kStrippedKey = "expertd_fingerprint";
 
 // Checks the name, dtype, shape and extent of every MoE tensor. Reads no weights.
 absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory);
+
+// The OptionList of a whole or a stripped checkpoint, from its config.json alone.
+absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::path& directory);
 
 }  // namespace expertd

@@ -1,9 +1,11 @@
 #include "model/checkpoint/options.h"
 
+#include <algorithm>
 #include <set>
 #include <type_traits>
 
 #include "absl/strings/str_format.h"
+#include "base/ranges.h"
 #include "tensor/dtype.h"
 
 namespace expertd {
@@ -120,6 +122,19 @@ std::string OptionsText(const LayerSpec& spec) {
     absl::StrAppendFormat(&text, " %s=%a", key, static_cast<float>(field));
   });
   return text;
+}
+
+std::vector<std::string> OptionList(const LayerSpec& spec, std::span<const int> layers) {
+  std::vector<std::string> list = {"moe_layers=" + RangesText(layers)};
+  ForEachOption(spec, [&](const std::string& key, const auto& field, const auto&... choices) {
+    if constexpr (sizeof...(choices) > 0) {
+      const auto is_chosen = [&](const auto& choice) { return choice.second == field; };
+      list.push_back(absl::StrCat(key, "=", std::ranges::find_if(choices..., is_chosen)->first));
+    } else {
+      list.push_back(absl::StrCat(key, "=", nlohmann::json(field).dump()));
+    }
+  });
+  return list;
 }
 
 }  // namespace expertd

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "model/checkpoint/config.h"
 #include "model/layer_spec.h"
@@ -17,5 +19,9 @@ void ReadOptions(Config& config, LayerSpec& spec);
 
 // Differs between any two specs that compute different things.
 std::string OptionsText(const LayerSpec& spec);
+
+// All that config.json decides about the MoE layers, as "key=value", for people and programs to
+// compare.
+std::vector<std::string> OptionList(const LayerSpec& spec, std::span<const int> layers);
 
 }  // namespace expertd

@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Take(std::int64_t bytes, 
     return absl::ResourceExhaustedError(absl::StrCat(
         "the request and its reply need ", bytes, " bytes, and the whole queue holds ", capacity_));
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // The lowest gap, so that a light load keeps reusing the same warm pages.
   const auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
   if (gap == gaps_.end()) {
@@ -35,7 +35,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Take(std::int64_t bytes, 
   if (gap->second > bytes) gaps_.emplace(offset + bytes, gap->second - bytes);
   gaps_.erase(gap);
   in_use_ += bytes;
-  lock.unlock();
+  lock.Unlock();
   return std::shared_ptr<std::byte>(memory_.get() + offset,
                                     [pool = shared_from_this(), offset, bytes, owner](std::byte*) {
                                       pool->Return(offset, bytes, owner);
@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Take(std::int64_t bytes, 
 }
 
 void BufferPool::Return(std::int64_t offset, std::int64_t bytes, Owner owner) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   held_[owner] -= bytes;
   if (held_[owner] == 0) held_.erase(owner);
   in_use_ -= bytes;
@@ -59,7 +59,7 @@ void BufferPool::Return(std::int64_t offset, std::int64_t bytes, Owner owner) {
 }
 
 std::int64_t BufferPool::bytes_in_use() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return in_use_;
 }
 

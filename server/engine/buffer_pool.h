@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "kernels/backend.h"
 
 namespace expertd {
@@ -34,10 +34,11 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
   const HostMemory memory_;
   const std::int64_t capacity_;
-  mutable std::mutex mutex_;
-  std::map<std::int64_t, std::int64_t> gaps_;  // Offset to size; no two touch.
-  std::int64_t in_use_ = 0;
-  std::map<Owner, std::int64_t> held_;  // None is zero.
+  mutable Mutex mutex_;
+  std::map<std::int64_t, std::int64_t> gaps_
+      ABSL_GUARDED_BY(mutex_);  // Offset to size; no two touch.
+  std::int64_t in_use_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<Owner, std::int64_t> held_ ABSL_GUARDED_BY(mutex_);  // None is zero.
 };
 
 }  // namespace expertd

@@ -47,20 +47,20 @@ class Engine::DeviceLoop {
       if (HasWork()) return true;
       std::this_thread::yield();
     }
-    std::unique_lock lock(engine_.mutex_);
+    MutexLock lock(engine_.mutex_);
     while (!HasWork()) {
       const bool waiting = engine_.waiting_ > 0;
       if (!waiting && engine_.state_ != State::kServing) return false;
-      engine_.work_came_.wait_until(lock,
-                                    waiting ? engine_.ready_at_.load() : Clock::time_point::max());
+      lock.WaitUntil(engine_.work_came_,
+                     waiting ? engine_.ready_at_.load() : Clock::time_point::max());
     }
     return true;
   }
 
   bool HasWork() const { return engine_.waiting_ > 0 && Clock::now() >= engine_.ready_at_.load(); }
 
-  // A batch that starts behind one that still computes misses whatever arrives meanwhile, so only a
-  // full one does.
+  // A batch that is queued behind a running one cannot take in the requests that arrive while it
+  // waits. So it is queued early only if it is full already.
   bool ShouldStart() const {
     if (!HasWork()) return false;
     return batches_.empty() || (batches_.size() == 1 && backend_.asynchronous() &&
@@ -69,7 +69,7 @@ class Engine::DeviceLoop {
 
   absl::Status StartNext() {
     {
-      const std::lock_guard lock(engine_.mutex_);
+      const MutexLock lock(engine_.mutex_);
       Work work = engine_.batcher_.Take(Clock::now(), ended_);
       engine_.Publish();
       if (work.batch.segments.empty()) return absl::OkStatus();
@@ -82,7 +82,7 @@ class Engine::DeviceLoop {
   void CompleteOldest() {
     const Clock::time_point now = Clock::now();
     {
-      const std::lock_guard lock(engine_.mutex_);
+      const MutexLock lock(engine_.mutex_);
       if (engine_.state_ == State::kLost) return;
       Work& work = engine_.running_.front();
       last_done_ = std::max(last_done_, work.started);
@@ -111,7 +111,7 @@ Engine::Engine(Backend& backend, Options options)
 Engine::~Engine() { Drain(); }
 
 void Engine::Open() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   state_ = State::kServing;
   finished_ = false;
   device_thread_ = std::jthread([this] {
@@ -122,10 +122,10 @@ void Engine::Open() {
 }
 
 void Engine::Drain() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (state_ != State::kLost) state_ = State::kDraining;
   work_came_.notify_one();
-  finished_changed_.wait(lock, [&] { return finished_; });
+  while (!finished_) lock.Wait(finished_changed_);
 }
 
 absl::Status Engine::Availability() const {
@@ -143,15 +143,15 @@ absl::Status Engine::Availability() const {
 }
 
 void Engine::Submit(const Request& request, Done done) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (state_ != State::kServing || request.whole.tokens == 0) {
     const Outcome outcome = {.status = Availability()};
-    lock.unlock();
+    lock.Unlock();
     return done(outcome);
   }
   batcher_.Add({.request = request, .done = std::move(done)}, Clock::now());
   Publish();
-  lock.unlock();
+  lock.Unlock();
   work_came_.notify_one();
 }
 
@@ -162,18 +162,19 @@ void Engine::Publish() {
 }
 
 void Engine::Watch() {
-  // It counts looks and not time, so that a pause of the whole process is not taken for a hang.
-  constexpr int kLooks = 8;
-  std::unique_lock lock(mutex_);
-  for (int looks = 0; looks < kLooks;) {
-    const std::int64_t done = running_.empty() ? -1 : batches_done_;
-    if (finished_changed_.wait_for(lock, options_.batch_timeout / kLooks,
-                                   [&] { return finished_; })) {
-      return;
-    }
-    looks = done == batches_done_ ? looks + 1 : 0;
+  // It counts checks and not time, so that a pause of the whole process is not taken for a hang.
+  constexpr int kChecks = 8;
+  MutexLock lock(mutex_);
+  for (int checks_without_progress = 0; checks_without_progress < kChecks;) {
+    const bool was_running = !running_.empty();
+    const std::int64_t done_before = batches_done_;
+    const Clock::time_point next = After(Clock::now(), options_.batch_timeout / kChecks);
+    while (!finished_ && Clock::now() < next) lock.WaitUntil(finished_changed_, next);
+    if (finished_) return;
+    const bool stuck = was_running && batches_done_ == done_before;
+    checks_without_progress = stuck ? checks_without_progress + 1 : 0;
   }
-  lock.unlock();
+  lock.Unlock();
   Fail(absl::InternalError(
       absl::StrCat("a batch did not end within ", Seconds(options_.batch_timeout), " s")));
 }
@@ -181,7 +182,7 @@ void Engine::Watch() {
 void Engine::Fail(const absl::Status& error) {
   std::vector<Job> jobs;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (state_ == State::kLost) return;
     loss_ = absl::InternalError(absl::StrCat("the device is lost: ", error.message()));
     state_ = State::kLost;
@@ -198,7 +199,7 @@ void Engine::Fail(const absl::Status& error) {
 }
 
 void Engine::Finish() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   finished_ = true;
   finished_changed_.notify_all();
 }

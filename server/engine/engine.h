@@ -6,12 +6,12 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/mutex.h"
 #include "kernels/backend.h"
 #include "server/engine/batcher.h"
 #include "server/engine/request.h"
@@ -68,7 +68,8 @@ class Engine {
  private:
   class DeviceLoop;
 
-  void Publish();
+  // Copies the batcher's state to the atomics below.
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Watch();
   void Fail(const absl::Status& error);
   void Finish();
@@ -82,14 +83,15 @@ class Engine {
   std::atomic<bool> has_full_batch_ = false;
   std::atomic<Clock::time_point> ready_at_ = {};
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable work_came_;
   std::condition_variable finished_changed_;
-  absl::Status loss_;     // Set once, before the state says so.
-  bool finished_ = true;  // Whether every request that will be accepted has been answered.
-  Batcher batcher_;
-  std::deque<Work> running_;
-  std::int64_t batches_done_ = 0;
+  absl::Status loss_;  // Set once, before the state says so, and then read without the mutex.
+  // Whether every request that will be accepted has been answered.
+  bool finished_ ABSL_GUARDED_BY(mutex_) = true;
+  Batcher batcher_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Work> running_ ABSL_GUARDED_BY(mutex_);
+  std::int64_t batches_done_ ABSL_GUARDED_BY(mutex_) = 0;
   std::jthread device_thread_;
   std::jthread watchdog_;
 };

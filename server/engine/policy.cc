@@ -5,9 +5,9 @@
 namespace expertd {
 namespace {
 
-// Holding a request back pays only if those behind it catch up. Callers that do not walk never do,
-// and the foremost would starve. The bar is well above chance, and below what walkers show while
-// they are still spread out.
+// A request is held back so that callers at earlier layers can catch up with it. If callers do not
+// walk the layers, none ever will, and it would starve. This threshold is well above chance (1/2),
+// and below what walking callers show before they have gathered.
 constexpr double kMinFollowing = 2.0 / 3;
 // A convoy reaches any layer within one pass, so a cap below that would break it up.
 constexpr double kMaxWaitPasses = 1.5;

@@ -11,8 +11,9 @@
 namespace expertd {
 
 enum class Policy : std::uint8_t {
-  // Callers that walk the layers stay spread out under oldest-first, and almost never share a pass
-  // over the weights. Serving the rearmost makes them bunch up, and then they move together.
+  // Serves the caller that is furthest behind, until it catches up with the others. From then on
+  // they ask for the same layer at the same time, and share each pass over its weights. Under
+  // oldest-first they would stay spread over the layers.
   kConvoy,
   // For a server that holds only some layers, where a convoy would leave the other devices idle.
   kOldestFirst,
@@ -20,8 +21,9 @@ enum class Policy : std::uint8_t {
 
 // Recent averages.
 struct Traffic {
-  // The share of requests that came when the layer before had run more recently than their own. It
-  // is near 1 for callers that walk, 1/2 for unrelated arrivals and 0 for callers that stay put.
+  // How much callers walk the layers in order, as a model's forward pass does. A request for layer
+  // N counts as following if layer N - 1 ran after N last did. The share that follow is near 1 for
+  // callers that walk, 1/2 for unrelated arrivals, and 0 for callers that keep to one layer.
   double following = 0;
   Clock::duration batch_time = {};
 };

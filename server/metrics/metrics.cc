@@ -150,14 +150,14 @@ void Metrics::RecordCall(const CallReport& call) {
 
 void Metrics::LogSlowCall(const CallReport& call) {
   constexpr auto kLeastBetweenLines = std::chrono::seconds(5);
-  std::unique_lock lock(log_mutex_);
+  MutexLock lock(log_mutex_);
   if (Clock::now() < next_log_) {
     ++unlogged_;
     return;
   }
   next_log_ = Clock::now() + kLeastBetweenLines;
   const int unlogged = std::exchange(unlogged_, 0);
-  lock.unlock();
+  lock.Unlock();
   const Outcome& outcome = call.outcome;
   spdlog::warn(
       "slow call from {}: layer {}, {} tokens, {} after {:.3f} ms (queue {:.3f} ms, compute {:.3f} "
@@ -172,7 +172,7 @@ void Metrics::RecordBatch(const BatchReport& report) {
   busy_seconds_.Increment(Seconds(report.busy_time));
   batch_tokens_.Observe(report.batch.tokens());
   batch_requests_.Observe(static_cast<double>(report.batch.segments.size()));
-  const std::lock_guard lock(layers_mutex_);
+  const MutexLock lock(loads_mutex_);
   Layer& layer = layers_.at(report.batch.kind.layer);
   layer.busy_seconds.Increment(Seconds(report.busy_time));
   layer.batches.Increment();
@@ -182,7 +182,7 @@ void Metrics::RecordBatch(const BatchReport& report) {
 std::string Metrics::Scrape() {
   for (const auto& update : gauge_updates_) update();
   for (auto& [number, layer] : layers_) {
-    const std::lock_guard lock(layers_mutex_);  // A layer at a time, since batches wait for it.
+    const MutexLock lock(loads_mutex_);  // A layer at a time, since batches wait for it.
     layer.imbalance.Set(layer.loads.Imbalance());
     for (std::size_t expert = 0; prometheus::Counter * counter : layer.expert_tokens) {
       counter->Increment(static_cast<double>(layer.loads.totals()[expert++]) - counter->Value());

@@ -10,11 +10,11 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "server/engine/engine.h"
 #include "server/metrics/expert_loads.h"
 
@@ -84,12 +84,12 @@ class Metrics {
   std::vector<Stages> stages_;  // By request size, ascending.
   std::vector<std::function<void()>> gauge_updates_;
 
-  std::mutex layers_mutex_;
+  Mutex loads_mutex_;  // Of each layer's `loads`. The map itself never changes.
   std::map<int, Layer> layers_;
 
-  std::mutex log_mutex_;
-  Clock::time_point next_log_;
-  int unlogged_ = 0;
+  Mutex log_mutex_;
+  Clock::time_point next_log_ ABSL_GUARDED_BY(log_mutex_);
+  int unlogged_ ABSL_GUARDED_BY(log_mutex_) = 0;
 };
 
 }  // namespace expertd

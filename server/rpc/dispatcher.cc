@@ -25,29 +25,30 @@ void Dispatcher::Await(const Factory& factory) {
 }
 
 void Dispatcher::Open(const std::shared_ptr<ServerCall>& call) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   open_.emplace(call.get(), call);
   if (!closing_) return;
-  lock.unlock();
+  lock.Unlock();
   call->Close();
 }
 
 void Dispatcher::Remove(ServerCall* call) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   open_.erase(call);
   if (open_.empty()) none_open_.notify_all();
 }
 
 void Dispatcher::CloseCalls(Clock::duration timeout) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   closing_ = true;
   const auto open = open_;
-  lock.unlock();
+  lock.Unlock();
   for (const auto& entry : open) {
     if (const auto call = entry.second.lock()) call->Close();
   }
-  lock.lock();
-  none_open_.wait_for(lock, timeout, [&] { return open_.empty(); });
+  lock.Lock();
+  const Clock::time_point end = Clock::now() + timeout;
+  while (!open_.empty() && Clock::now() < end) lock.WaitUntil(none_open_, end);
 }
 
 }  // namespace expertd

@@ -7,9 +7,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "net/event_loop.h"
 
 namespace expertd {
@@ -84,10 +84,10 @@ class Dispatcher {
   void Remove(ServerCall* call);
 
   grpc::ServerCompletionQueue& queue_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable none_open_;
-  std::map<ServerCall*, std::weak_ptr<ServerCall>> open_;
-  bool closing_ = false;
+  std::map<ServerCall*, std::weak_ptr<ServerCall>> open_ ABSL_GUARDED_BY(mutex_);
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   EventLoop loop_;
 };
 

@@ -21,13 +21,14 @@ Response::ServingStatus StatusOf(const std::string& service, Health health) {
 
 }  // namespace
 
-// The service's mutex guards its state.
 class HealthService::WatchCall final : public ServerCall {
  public:
   WatchCall(Dispatcher& dispatcher, HealthService& service)
       : ServerCall(dispatcher), service_(service) {}
 
+  // Sends the status if it has changed. The service's mutex must be held.
   void Report() {
+    service_.mutex_.AssertHeld();
     Response response;
     response.set_status(StatusOf(request_.service(), service_.health_));
     if (closed_ || std::exchange(reported_, response.status()) == response.status()) return;
@@ -43,7 +44,7 @@ class HealthService::WatchCall final : public ServerCall {
     const absl::Status parsed = Payloads::Decode(message_, request_).status();
     message_.Clear();
     if (!parsed.ok()) return End(ToGrpc(parsed));
-    const std::lock_guard lock(service_.mutex_);
+    const MutexLock lock(service_.mutex_);
     std::erase_if(service_.watches_, [](const auto& watch) { return watch.expired(); });
     service_.watches_.push_back(std::static_pointer_cast<WatchCall>(shared_from_this()));
     Report();
@@ -52,7 +53,7 @@ class HealthService::WatchCall final : public ServerCall {
   void Close() override { End(grpc::Status::OK); }
 
   void End(const grpc::Status& status) {
-    const std::lock_guard lock(service_.mutex_);
+    const MutexLock lock(service_.mutex_);
     if (std::exchange(closed_, true)) return;
     writes_.Add([this, status](void* tag) { writer_.Finish(status, tag); }, Hold());
   }
@@ -62,12 +63,12 @@ class HealthService::WatchCall final : public ServerCall {
   Request request_;
   grpc::ServerAsyncWriter<grpc::ByteBuffer> writer_{&context()};
   OperationQueue writes_{loop()};
-  Response::ServingStatus reported_ = Response::UNKNOWN;
-  bool closed_ = false;
+  Response::ServingStatus reported_ ABSL_GUARDED_BY(service_.mutex_) = Response::UNKNOWN;
+  bool closed_ ABSL_GUARDED_BY(service_.mutex_) = false;
 };
 
 absl::StatusOr<grpc::ByteBuffer> HealthService::ReplyTo(const Request& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Response response;
   response.set_status(StatusOf(request.service(), health_));
   if (response.status() != Response::SERVICE_UNKNOWN) return Encode(response, {});
@@ -80,7 +81,7 @@ void HealthService::AcceptCalls(Dispatcher& dispatcher) {
 }
 
 void HealthService::Set(Health health) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   health_ = health;
   for (const auto& entry : watches_) {
     if (const auto watch = entry.lock()) watch->Report();

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/mutex.h"
 #include "grpc/health/v1/health.grpc.pb.h"
 #include "server/rpc/dispatcher.h"
 
@@ -36,9 +36,9 @@ class HealthService final
  private:
   class WatchCall;
 
-  std::mutex mutex_;
-  Health health_;
-  std::vector<std::weak_ptr<WatchCall>> watches_;
+  Mutex mutex_;
+  Health health_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<WatchCall>> watches_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace expertd

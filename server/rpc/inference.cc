@@ -32,11 +32,11 @@ class InferenceService::InferCall final
     }
     caller_ = RequestPath::Caller::Of(context());
     form_ = std::move(infer->form);
-    const auto respond = [this](const DecodedForward& forward, const Outcome& outcome) {
+    const auto respond = [this](const AdmittedCall& call, const Outcome& outcome) {
       if (!outcome.status.ok()) return Finish(outcome.status);
-      Finish(EncodeInferReply(form_, forward, outcome));
+      Finish(EncodeInferReply(form_, call, outcome));
     };
-    path.Run(loop(), caller_, infer->header, infer->payloads, cancelled(), Holding(respond));
+    path.Run(loop(), caller_, std::move(infer->call), cancelled(), Holding(respond));
   }
 
   RequestPath::Caller caller_;
@@ -71,7 +71,7 @@ inference::ServerMetadataResponse InferenceService::Answer(
     const inference::ServerMetadataRequest&) const {
   inference::ServerMetadataResponse response;
   response.set_name("expertd");
-  response.set_version(path_.model().version());
+  response.set_version(EXPERTD_VERSION);
   return response;
 }
 

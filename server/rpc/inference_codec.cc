@@ -13,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "base/status.h"
 #include "server/rpc/inference_models.h"
+#include "server/rpc/reply_slice.h"
 #include "tensor/dtype.h"
 
 namespace expertd {
@@ -20,7 +21,6 @@ namespace {
 
 namespace pb = google::protobuf;
 using Contents = inference::InferTensorContents;
-using Fields = v1::ForwardRequest;
 using InferRequest = inference::ModelInferRequest;
 using InferResponse = inference::ModelInferResponse;
 using Parameter = inference::InferParameter;
@@ -48,38 +48,41 @@ absl::Status RefuseParameters(const pb::Map<std::string, Parameter>& parameters)
   return UnknownParameter(parameters.begin()->first, "a tensor takes none");
 }
 
-absl::Status ReadParameter(const std::string& name, const Parameter& value, Fields& header) {
+absl::Status ReadParameter(const std::string& name, const Parameter& value, LayerCall& call) {
   const auto expect = [&](Parameter::ParameterChoiceCase kind) {
     if (value.parameter_choice_case() == kind) return absl::OkStatus();
     return Invalid(name, ": expected the value in ",
                    Parameter::descriptor()->FindFieldByNumber(kind)->name());
   };
-  if (name == "routed_only") {
-    header.set_routed_only(value.bool_param());
+  const auto read_bool = [&](bool& field) {
+    field = value.bool_param();
     return expect(Parameter::kBoolParam);
-  }
-  if (name == "allow_partial") {
-    header.set_allow_partial(value.bool_param());
-    return expect(Parameter::kBoolParam);
-  }
-  if (name == "fingerprint") {
-    header.set_fingerprint(value.string_param());
+  };
+  const auto read_string = [&](std::string& field) {
+    field = value.string_param();
     return expect(Parameter::kStringParam);
-  }
+  };
+  if (name == "routed_only") return read_bool(call.routed_only);
+  if (name == "allow_partial") return read_bool(call.allow_partial);
+  if (name == "fingerprint") return read_string(call.fingerprint);
+  if (name == "digest") return read_string(call.digest);
+  if (name == "numerics") return read_string(call.numerics);
   if (name == "timeout") {  // In microseconds, as Triton's clients send it.
-    header.set_timeout_seconds(static_cast<double>(value.int64_param()) / 1e6);
+    call.timeout_seconds = static_cast<double>(value.int64_param()) / 1e6;
     return expect(Parameter::kInt64Param);
   }
   if (name == "output_dtype") {
     EXPERTD_RETURN_IF_ERROR(expect(Parameter::kStringParam));
     const absl::StatusOr<Datatype> type = DatatypeNamed(value.string_param());
-    if (type.ok()) header.set_output_dtype(ToWire(type->dtype));
+    if (type.ok()) call.output_dtype = type->dtype;
     return About(name, type.status());
   }
   // Triton's C++ client always sends it. It concerns only streams.
   if (name == "triton_enable_empty_final_response") return absl::OkStatus();
   return UnknownParameter(
-      name, "the parameters are allow_partial, fingerprint, output_dtype, routed_only and timeout");
+      name,
+      "the parameters are allow_partial, digest, fingerprint, numerics, output_dtype, "
+      "routed_only and timeout");
 }
 
 absl::Status ReadOutputs(const InferRequest& request, DecodedInfer& infer) {
@@ -95,7 +98,7 @@ absl::Status ReadOutputs(const InferRequest& request, DecodedInfer& infer) {
       return Invalid(name, ": the output is asked for twice");
     }
     EXPERTD_RETURN_IF_ERROR(About(name, RefuseParameters(wanted.parameters())));
-    if (output != kOutputs.begin()) infer.header.set_return_routing(true);
+    if (output != kOutputs.begin()) infer.call.return_routing = true;
     outputs.push_back(*output);
   }
   if (outputs.empty()) outputs.push_back(kOutputs.front());
@@ -103,10 +106,10 @@ absl::Status ReadOutputs(const InferRequest& request, DecodedInfer& infer) {
 }
 
 // Turns varints into raw values. These are up to 8 times as large, so they are counted first.
-absl::StatusOr<grpc::Slice> WidenIds(const Payloads& payloads, Place place, DType dtype,
-                                     const Shape& shape) {
-  std::vector<std::uint8_t> packed(payloads.SizeOf(place));
-  payloads.CopyTo(place, packed.data());
+absl::StatusOr<std::vector<std::byte>> WidenIds(const ScatteredBytes& varints, DType dtype,
+                                                const Shape& shape) {
+  std::vector<std::uint8_t> packed(varints.size());
+  varints.CopyTo(packed.data());
   const std::int64_t size = SizeOf(dtype);
   const std::int64_t bytes = size * std::ranges::count_if(packed, [](int b) { return b < 0x80; });
   EXPERTD_RETURN_IF_ERROR(CheckByteCount(dtype, shape, bytes));
@@ -115,15 +118,14 @@ absl::StatusOr<grpc::Slice> WidenIds(const Payloads& payloads, Place place, DTyp
                                                      kMaxMessageBytes,
                                                      " bytes a message; send fewer tokens"));
   }
-  grpc_slice raw = grpc_slice_malloc_large(bytes);
-  grpc::Slice owner(raw, grpc::Slice::STEAL_REF);
+  std::vector<std::byte> raw(bytes);
   pb::io::CodedInputStream input(packed.data(), static_cast<int>(packed.size()));
   for (std::int64_t done = 0; !input.ExpectAtEnd(); done += size) {
     std::uint64_t id = 0;
     if (!input.ReadVarint64(&id)) return Invalid("the contents are not valid integers");
-    std::memcpy(GRPC_SLICE_START_PTR(raw) + done, &id, size);
+    std::memcpy(raw.data() + done, &id, size);
   }
-  return owner;
+  return raw;
 }
 
 // Where input `index` has its values, which must be nowhere else.
@@ -133,7 +135,7 @@ absl::StatusOr<Place> FindValues(const InferRequest& request, int index, const D
   const pb::Descriptor& contents = *Contents::descriptor();
   for (int i = 0; i < contents.field_count(); ++i) {
     const pb::FieldDescriptor& field = *contents.field(i);
-    if (payloads.SizeOf(Place{InferRequest::kInputsFieldNumber, index, field.number()}) == 0) {
+    if (payloads.At({InferRequest::kInputsFieldNumber, index, field.number()}).size() == 0) {
       continue;
     }
     if (raw) return Invalid("expected no ", field.name(), " beside raw_input_contents");
@@ -149,12 +151,12 @@ absl::StatusOr<Place> FindValues(const InferRequest& request, int index, const D
              : Place{InferRequest::kInputsFieldNumber, index, type.typed_field};
 }
 
-// Makes input `index` the ForwardRequest's `field`, with its leading dimensions as one.
-absl::Status ReadInput(const InferRequest& request, int index, const pb::FieldDescriptor& field,
+// Makes input `index` that tensor of the call, with its leading dimensions as one.
+absl::Status ReadInput(const InferRequest& request, int index, const CallInput& as,
                        DecodedInfer& infer) {
   const auto& input = request.inputs(index);
-  const pb::Reflection& reflection = *Fields::GetReflection();
-  if (reflection.HasField(infer.header, &field)) return Invalid("the input is given twice");
+  std::optional<SentTensor>& tensor = infer.call.*as.tensor;
+  if (tensor) return Invalid("the input is given twice");
   EXPERTD_RETURN_IF_ERROR(RefuseParameters(input.parameters()));
   EXPERTD_ASSIGN_OR_RETURN(const Datatype type, DatatypeNamed(input.datatype()));
   EXPERTD_ASSIGN_OR_RETURN(const Place place, FindValues(request, index, type, infer.payloads));
@@ -168,21 +170,21 @@ absl::Status ReadInput(const InferRequest& request, int index, const pb::FieldDe
                    request.inputs(0).name(), ", got the shape ", ShapeText(shape));
   }
   const bool integers = type.dtype == DType::kI32 || type.dtype == DType::kI64;
-  if (integers && field.number() != Fields::kTopkIdsFieldNumber) {
+  if (integers && as.tensor != &LayerCall::topk_ids) {
     return Invalid("expected a floating-point datatype, got ", type.name);
   }
+  const ScatteredBytes values = infer.payloads.At(place);
+  SentTensor& sent = tensor.emplace();
   if (integers && infer.form.typed) {
-    EXPERTD_ASSIGN_OR_RETURN(grpc::Slice ids, WidenIds(infer.payloads, place, type.dtype, shape));
-    infer.payloads.Add(field.number(), std::move(ids));
+    EXPERTD_ASSIGN_OR_RETURN(infer.typed_ids, WidenIds(values, type.dtype, shape));
+    sent.data.Append(infer.typed_ids);
   } else {  // Packed floats are raw values already.
-    EXPERTD_RETURN_IF_ERROR(CheckByteCount(type.dtype, shape, infer.payloads.SizeOf(place)));
-    infer.payloads.Move(place, field.number());
+    EXPERTD_RETURN_IF_ERROR(CheckByteCount(type.dtype, shape, values.size()));
+    sent.data = values;
   }
-  auto& tensor = static_cast<v1::Tensor&>(*reflection.MutableMessage(&infer.header, &field));
-  tensor.set_dtype(ToWire(type.dtype));
-  tensor.add_shape(
-      std::accumulate(leading.begin(), leading.end(), std::int64_t{1}, std::multiplies()));
-  tensor.add_shape(shape.back());
+  sent.dtype = type.dtype;
+  sent.shape = {std::accumulate(leading.begin(), leading.end(), std::int64_t{1}, std::multiplies()),
+                shape.back()};
   return absl::OkStatus();
 }
 
@@ -195,14 +197,13 @@ absl::Status ReadInputs(const InferRequest& request, DecodedInfer& infer) {
   infer.form.typed = raw == 0;
   for (int index = 0; index < request.inputs_size(); ++index) {
     const std::string& name = request.inputs(index).name();
-    const pb::FieldDescriptor* field = Fields::descriptor()->FindFieldByName(name);
-    if (field == nullptr || field->name() != name ||
-        field->message_type() != v1::Tensor::descriptor()) {
+    const auto* input = std::ranges::find(kCallInputs, name, &CallInput::name);
+    if (input == kCallInputs.end()) {
       return Invalid("there is no input ", Quoted(name),
                      "; the inputs are hidden_states, hidden_scales, router_input, router_logits, "
                      "topk_ids and topk_weights");
     }
-    EXPERTD_RETURN_IF_ERROR(About(name, ReadInput(request, index, *field, infer)));
+    EXPERTD_RETURN_IF_ERROR(About(name, ReadInput(request, index, *input, infer)));
   }
   return absl::OkStatus();
 }
@@ -231,25 +232,23 @@ void AppendOutput(InferResponse::InferOutputTensor tensor, DType dtype, bool typ
 
 }  // namespace
 
-absl::StatusOr<DecodedInfer> DecodeInfer(const grpc::ByteBuffer& message,
-                                         const v1::DescribeResponse& held) {
+absl::StatusOr<DecodedInfer> DecodeInfer(const grpc::ByteBuffer& message, const ServedModel& held) {
   InferRequest request;
   DecodedInfer infer;
   EXPERTD_ASSIGN_OR_RETURN(infer.payloads, Payloads::Decode(message, request, IsData));
-  EXPERTD_ASSIGN_OR_RETURN(const int layer,
+  EXPERTD_ASSIGN_OR_RETURN(infer.call.layer,
                            LayerOfModel(request.model_name(), request.model_version(), held));
-  infer.header.set_layer(layer);
   infer.form.model_name = request.model_name();
   infer.form.id = request.id();
   for (const auto& [name, value] : request.parameters()) {
-    EXPERTD_RETURN_IF_ERROR(ReadParameter(name, value, infer.header));
+    EXPERTD_RETURN_IF_ERROR(ReadParameter(name, value, infer.call));
   }
   EXPERTD_RETURN_IF_ERROR(ReadOutputs(request, infer));
   EXPERTD_RETURN_IF_ERROR(ReadInputs(request, infer));
   return infer;
 }
 
-grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const DecodedForward& forward,
+grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const AdmittedCall& call,
                                   const Outcome& outcome) {
   InferResponse header;
   header.set_model_name(form.model_name);
@@ -262,7 +261,7 @@ grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const DecodedForwa
   parameters["batch_tokens"].set_int64_param(outcome.batch_tokens);
   std::vector<grpc::Slice> slices = {grpc::Slice(header.SerializeAsString())};
 
-  const Segment& whole = forward.request.whole;
+  const Segment& whole = call.request.whole;
   const bool typed = form.typed && std::ranges::all_of(form.outputs, [&](const auto& output) {
                        return DatatypeOf((whole.*output.rows).dtype).typed_field != 0;
                      });
@@ -273,7 +272,7 @@ grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const DecodedForwa
     tensor.set_datatype(DatatypeOf(rows.dtype).name);
     tensor.mutable_shape()->Add(form.leading.begin(), form.leading.end());
     tensor.add_shape(rows.width);
-    AppendOutput(std::move(tensor), rows.dtype, typed, forward.SliceOf(rows), slices);
+    AppendOutput(std::move(tensor), rows.dtype, typed, SliceOf(call, rows), slices);
   }
   return {slices.data(), slices.size()};
 }

@@ -1,5 +1,5 @@
-// From a ModelInferRequest on the wire to a ForwardRequest, and from its result to a
-// ModelInferResponse. What a ForwardRequest must satisfy is left to the request path.
+// From a ModelInferRequest on the wire to a LayerCall, and from its result to a ModelInferResponse.
+// What a LayerCall must satisfy is left to its admission.
 #pragma once
 
 #include <grpcpp/support/byte_buffer.h>
@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/codec.h"
-#include "server/rpc/forward.h"
+#include "server/call/admission.h"
 
 namespace expertd {
 
@@ -28,17 +28,17 @@ struct InferReplyForm {
 };
 
 struct DecodedInfer {
-  v1::ForwardRequest header;
+  LayerCall call;  // It points into the next two.
   Payloads payloads;
+  std::vector<std::byte> typed_ids;  // As raw values.
   InferReplyForm form;
 };
 
 // Copies no tensor but typed ids.
-absl::StatusOr<DecodedInfer> DecodeInfer(const grpc::ByteBuffer& message,
-                                         const v1::DescribeResponse& held);
+absl::StatusOr<DecodedInfer> DecodeInfer(const grpc::ByteBuffer& message, const ServedModel& held);
 
 // For a call that succeeded. The reply points into the pooled buffer.
-grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const DecodedForward& forward,
+grpc::ByteBuffer EncodeInferReply(const InferReplyForm& form, const AdmittedCall& call,
                                   const Outcome& outcome);
 
 }  // namespace expertd

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -29,8 +29,8 @@ constexpr auto kDatatypes = std::to_array<Datatype>({
 }  // namespace
 
 absl::StatusOr<int> LayerOfModel(const std::string& name, const std::string& version,
-                                 const v1::DescribeResponse& held) {
-  const std::span layers(held.layers().data(), held.layers().size());
+                                 const ServedModel& held) {
+  const std::vector<int>& layers = held.layers;
   int layer = 0;
   if (!absl::SimpleAtoi(absl::StripPrefix(name, kModelPrefix), &layer) ||
       name != absl::StrCat(kModelPrefix, layer) || !std::ranges::binary_search(layers, layer)) {
@@ -43,8 +43,7 @@ absl::StatusOr<int> LayerOfModel(const std::string& name, const std::string& ver
                                           "; its only version is ", kModelVersion));
 }
 
-inference::ModelMetadataResponse MetadataOfModel(const std::string& name,
-                                                 const v1::DescribeResponse& held) {
+inference::ModelMetadataResponse MetadataOfModel(const std::string& name, const ServedModel& held) {
   inference::ModelMetadataResponse metadata;
   metadata.set_name(name);
   metadata.add_versions(std::string(kModelVersion));
@@ -53,25 +52,23 @@ inference::ModelMetadataResponse MetadataOfModel(const std::string& name,
     tensor->set_name(tensor_name);
     tensor->set_datatype(DatatypeOf(dtype).name);
     tensor->add_shape(-1);
-    tensor->add_shape(held.hidden_size());
+    tensor->add_shape(held.spec.hidden_size);
   };
-  const auto dtype = static_cast<DType>(held.compute_dtype());
+  const DType dtype = held.spec.compute_type;
   describe(metadata.add_inputs(), "hidden_states", dtype);
-  if (held.needs_router_input()) describe(metadata.add_inputs(), "router_input", dtype);
-  describe(metadata.add_outputs(), "output",
-           DefaultOutputType(dtype, held.experts_held() < held.num_experts()));
+  if (held.spec.router.separate_input) describe(metadata.add_inputs(), "router_input", dtype);
+  describe(metadata.add_outputs(), "output", DefaultOutputType(dtype, !held.holds_every_expert()));
   return metadata;
 }
 
-inference::ModelConfigResponse ConfigOfModel(const std::string& name,
-                                             const v1::DescribeResponse& held) {
+inference::ModelConfigResponse ConfigOfModel(const std::string& name, const ServedModel& held) {
   inference::ModelConfigResponse response;
   response.mutable_config()->set_name(name);
-  // A batch is tokens, and only the size of a message limits them. One token's room is the
-  // header's.
-  const std::int64_t token_bytes = held.hidden_size() * SizeOf(DType::kF32);
+  // The protocol's batch dimension counts tokens, and only the size of a message limits them. The
+  // room of one token is left for the message's header.
+  const std::int64_t token_bytes = held.spec.hidden_size * SizeOf(DType::kF32);
   response.mutable_config()->set_max_batch_size(
-      static_cast<int>(held.max_message_bytes() / token_bytes - 1));
+      static_cast<int>(held.max_message_bytes / token_bytes - 1));
   return response;
 }
 

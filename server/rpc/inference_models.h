@@ -5,8 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "expertd/tensor.h"
-#include "expertd/v1/expertd.pb.h"
 #include "inference/inference.pb.h"
+#include "server/call/served_model.h"
 
 namespace expertd {
 
@@ -14,14 +14,12 @@ inline constexpr const char* kModelVersion = "1";
 
 // The layer that a model's name stands for, if it is held. The version may be empty.
 absl::StatusOr<int> LayerOfModel(const std::string& name, const std::string& version,
-                                 const v1::DescribeResponse& held);
+                                 const ServedModel& held);
 
 // Only the tensors of the plainest request, since tools fill in every one that is listed.
-inference::ModelMetadataResponse MetadataOfModel(const std::string& name,
-                                                 const v1::DescribeResponse& held);
+inference::ModelMetadataResponse MetadataOfModel(const std::string& name, const ServedModel& held);
 
-inference::ModelConfigResponse ConfigOfModel(const std::string& name,
-                                             const v1::DescribeResponse& held);
+inference::ModelConfigResponse ConfigOfModel(const std::string& name, const ServedModel& held);
 
 struct Datatype {
   const char* name;

@@ -1,4 +1,4 @@
-// What every RPC does with a request: decodes it, has the engine run it, and accounts for it.
+// What every RPC does with a request: admits it, has the engine run it, and counts it.
 #pragma once
 
 #include <grpcpp/server_context.h>
@@ -8,9 +8,9 @@
 #include <string>
 
 #include "net/event_loop.h"
+#include "server/call/admission.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/rpc/forward.h"
 
 namespace expertd {
 
@@ -25,33 +25,29 @@ class RequestPath {
   };
 
   // Without success, only the outcome means anything.
-  using Respond = std::function<void(const DecodedForward&, const Outcome&)>;
+  using Respond = std::function<void(const AdmittedCall&, const Outcome&)>;
 
-  // The last three must outlive the path.
-  RequestPath(v1::DescribeResponse model, Engine& engine, BufferPool& pool, Metrics& metrics);
+  // All four must outlive the path.
+  RequestPath(const ServedModel& model, Engine& engine, BufferPool& pool, Metrics& metrics);
 
-  const v1::DescribeResponse& model() const { return model_; }
-  // The size is known only after the load. Call it before the engine opens.
-  void SetWeightBytes(std::int64_t bytes) { weight_bytes_ = bytes; }
-  absl::StatusOr<v1::DescribeResponse> Describe() const;
+  const ServedModel& model() const { return model_; }
   absl::Status Availability() const { return engine_.Availability(); }
 
   // Calls `respond` exactly once, on any thread. `caller` and `cancelled` must last until then.
-  void Run(EventLoop& loop, const Caller& caller, const v1::ForwardRequest& header,
-           const Payloads& payloads, const std::atomic<bool>& cancelled, Respond respond);
+  // `call` is what the transport's codec made of the request, or why it could not.
+  void Run(EventLoop& loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
+           const std::atomic<bool>& cancelled, Respond respond);
 
-  // Counts a request that could not be given to Run.
+  // Counts a request whose message could not be parsed.
   void CountUnreadable(const absl::Status& status);
 
  private:
   struct Exchange;
 
-  absl::Status Decode(const v1::ForwardRequest& header, const Payloads& payloads,
-                      Exchange& exchange);
+  absl::Status Prepare(const LayerCall& call, Exchange& exchange);
   void Answer(Exchange& exchange, const Outcome& outcome);
 
-  const v1::DescribeResponse model_;
-  std::atomic<std::int64_t> weight_bytes_ = 0;
+  const ServedModel& model_;
   Engine& engine_;
   BufferPool& pool_;
   Metrics& metrics_;

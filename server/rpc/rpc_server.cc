@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   } else {
     builder.SetOption(std::make_unique<NoPlugins>());
     SetLimits(builder, 1 << 10);
-    manner = Manner::kGlancing;
+    manner = Manner::kPeriodic;
   }
   rpc->queue_ = builder.AddCompletionQueue();
   rpc->server_ = builder.BuildAndStart();

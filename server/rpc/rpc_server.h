@@ -12,9 +12,9 @@
 #include "absl/status/statusor.h"
 #include "net/tls.h"
 #include "server/rpc/dispatcher.h"
+#include "server/rpc/experts.h"
 #include "server/rpc/health.h"
 #include "server/rpc/inference.h"
-#include "server/rpc/service.h"
 
 namespace expertd {
 

@@ -1,6 +1,9 @@
 // Replicas, and models split by layer and by expert.
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "kernels/reference/compare.h"
 #include "tests/client/local_server.h"
 #include "tests/support/devices.h"
 #include "tests/support/fake_backend.h"
@@ -128,6 +131,70 @@ TEST_P(SeveralServers, TwoCheckpointsNeedAFingerprint) {
   EXPECT_EQ(MetricOf(other, "expertd_tokens_total"), 0);
   EXPECT_THAT(Forward(ClientOfAll({.fingerprint = "third"}), 0, x_),
               FailsWith(Code::kFailedPrecondition, "this client uses third"));
+}
+
+TEST_P(SeveralServers, UnlikeReplicasAreNeverAlternated) {
+  const auto add = [&](const char* numerics) -> Server& {
+    return Add({0}, {0, 16}, 2, std::make_unique<FakeBackend>(false, numerics));
+  };
+  Server& cpu = add("cpu");
+  add("cpu");
+  Server& gpu = add("cuda");
+  const Client client = ClientOfAll();
+  // Calls that overlap would go to whichever replica is least busy.
+  const auto call_at_once = [&] {
+    std::vector<std::vector<float>> outputs(8, std::vector<float>(x_.size()));
+    std::vector<PendingCall> calls;
+    calls.reserve(outputs.size());
+    for (auto& output : outputs) calls.push_back(client.Submit(CallFor(0, x_, output)));
+    for (const PendingCall& call : calls) EXPECT_THAT(ToAbsl(call.Wait()), IsOk());
+  };
+  const auto tokens_of = [](Server& server) { return MetricOf(server, "expertd_tokens_total"); };
+  call_at_once();
+  EXPECT_EQ(tokens_of(gpu), 8 * 700);
+
+  servers_.pop_back();
+  call_at_once();
+  EXPECT_EQ(tokens_of(cpu) + tokens_of(*servers_[1]), 8 * 700);
+
+  Server::Options in_its_place = LocalOptions();
+  in_its_place.listen = Address::Parse(targets_.back()).value();
+  const auto back = ServeLocally(std::make_unique<FakeBackend>(false, "cuda"), in_its_place);
+  ASSERT_TRUE(Eventually([&] {
+    ModelInfo info;
+    return client.Describe(info).ok() &&
+           std::ranges::all_of(info.servers, &Status::ok, &ServerInfo::status);
+  }));
+  call_at_once();
+  EXPECT_EQ(tokens_of(*back), 0);
+}
+
+TEST_P(SeveralServers, AnUnlikeShardIsGivenTheRoutesOfTheFirst) {
+  Add({0}, {0, 8});
+  auto backend = std::make_unique<FakeBackend>();
+  FakeBackend& unlike = *backend;
+  Add({0}, {8, 8}, 2, std::move(backend));
+  constexpr int kTokens = 5;
+  const Shape shape = {kTokens, kServedSpec.top_k};
+  std::vector<std::int32_t> ids(shape[0] * shape[1]);
+  std::vector<float> weights(ids.size());
+  const auto x = RowsOf(x_, kServedSpec.hidden_size, 0, kTokens);
+  std::vector<float> output(x.size());
+  ForwardCall call = CallFor(0, x, output);
+  call.routes_used = {{DType::kI32, shape, std::as_writable_bytes(std::span(ids))},
+                      {DType::kF32, shape, std::as_writable_bytes(std::span(weights))}};
+  ASSERT_THAT(ToAbsl(ClientOfAll().Forward(call)), IsOk());
+  EXPECT_EQ(unlike.ids_given(), ids);
+}
+
+TEST_P(SeveralServers, ShardsOnThisDeviceAndTheCpuAgreeWithOneServer) {
+  Add({0}, {0, 8});
+  Add({0}, {8, 8}, 2, OpenDevice("cpu").value().backend);
+  const std::vector<float> sum = Forward(ClientOfAll(), 0, x_).value();
+  const std::vector<float> whole = FromOneServer(0);
+  EXPECT_THAT(reference::CompareRows(sum, std::vector<double>(whole.begin(), whole.end()),
+                                     kServedSpec.hidden_size),
+              IsOk());
 }
 
 TEST_P(SeveralServers, ADeviceErrorIsRetriedOnceAtMost) {

@@ -5,11 +5,14 @@ import signal
 import struct
 import subprocess
 
+import expertd
 import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, random_model
 from programs import BIN, Server, eventually, peak_bytes, refusal, run, strip
 from safetensors.torch import load_file
+
+WEIGHTS, MANIFEST = "expertd/model.safetensors", "expertd/manifest.json"
 
 
 @pytest.fixture
@@ -52,9 +55,10 @@ def test_it_keeps_every_other_tensor_exactly_and_aligned(whole, tmp_path):
     }
     edit_tensors(whole, lambda tensors: tensors.update(others))
     before = load_file(whole / "model.safetensors")
-    path = strip(whole, tmp_path / "out") / "model.safetensors"
+    path = strip(whole, tmp_path / "out") / WEIGHTS
     after = load_file(path)
-    assert set(after) == {name for name in before if not name.startswith("model.layers.1.mlp.")}
+    assert "model.layers.1.mlp.gate.weight" in after
+    assert set(after) == {name for name in before if ".1.mlp.experts." not in name}
     for name, entry in read_header(path).items():
         torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
         assert entry["data_offsets"][0] % after[name].element_size() == 0
@@ -67,13 +71,13 @@ def test_shards_behind_links_give_the_same_plain_files(whole, tmp_path):
     for blob in blobs.iterdir():
         (snapshot / blob.name).symlink_to(f"../blobs/{blob.name}")
     single, sharded = strip(whole, tmp_path / "single"), strip(snapshot, f"{tmp_path}/sharded/")
-    assert names_in(single) == names_in(sharded) == names_in(whole)
-    for path in sharded.iterdir():
-        assert not path.is_symlink()
-        assert path.read_bytes() == (single / path.name).read_bytes()
+    assert names_in(single) == names_in(sharded)
+    for name in names_in(sharded):
+        assert not (sharded / name).is_symlink()
+        assert (sharded / name).read_bytes() == (single / name).read_bytes()
 
 
-def test_it_copies_small_files_and_records_the_fingerprint(whole):
+def test_it_copies_small_files_and_records_the_fingerprint_and_the_digests(whole):
     kept = {"tokenizer.json", "LICENSE", "additional_chat_templates/tools.jinja"}
     for name in kept | {".git/HEAD", "pytorch_model.bin", "original/model.safetensors", "all.tar"}:
         (whole / name).parent.mkdir(exist_ok=True)
@@ -84,10 +88,13 @@ def test_it_copies_small_files_and_records_the_fingerprint(whole):
     out = whole / "stripped"
     result = run("expertctl", "strip", whole, out)
     assert "all.tar, which is large" in result.stdout, result
-    assert names_in(out) == kept | {"config.json", "generation_config.json", "model.safetensors"}
+    assert names_in(out) == kept | {"config.json", "generation_config.json", WEIGHTS, MANIFEST}
     assert all((out / name).read_text() == name for name in kept)
     with Server(f"--model={whole}", "--device=cpu") as server:
-        fingerprint = server.describe()["fingerprint"]
+        info = expertd.Client(server.target).describe()
+    fingerprint = info.fingerprint
+    manifest = {"version": 2, "fingerprint": fingerprint, "digests": {"1": info.digests[1]}}
+    assert json.loads((out / MANIFEST).read_text()) == manifest
     assert fingerprint in result.stdout
     config = json.loads((whole / "config.json").read_text()) | {"expertd_fingerprint": fingerprint}
     assert json.loads((out / "config.json").read_text()) == config
@@ -140,7 +147,7 @@ def test_it_streams_and_an_interruption_leaves_nothing(whole, tmp_path):
     command = [BIN / "expertctl", "strip", whole, tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            draft = tmp_path / f"out.partial-{process.pid}/model.safetensors"
+            draft = tmp_path / f"out.partial-{process.pid}" / WEIGHTS
             eventually(lambda: draft.exists() and draft.stat().st_size > 128 << 20)
             assert peak_bytes(process.pid) < 64 << 20
             assert not (tmp_path / "out").exists()

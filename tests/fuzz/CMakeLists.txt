@@ -12,7 +12,7 @@ add_fuzzer(expertd_request_fuzzer expertd_rpc request_examples.cc request_fuzzer
 # The project's own branches guide the fuzzers; those of inlined libraries would only slow them.
 if(EXPERTD_SANITIZE MATCHES address)
   file(CONFIGURE OUTPUT guides.txt CONTENT "src:*\nfun:*expertd*\n")
-  foreach(library checkpoint model proto rpc tensor)
+  foreach(library call checkpoint model proto rpc tensor)
     target_compile_options(expertd_${library} PRIVATE
       -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp
       -fsanitize-coverage-allowlist=${CMAKE_CURRENT_BINARY_DIR}/guides.txt)

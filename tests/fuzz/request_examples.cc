@@ -14,7 +14,7 @@ namespace {
 namespace pb = google::protobuf;
 using Fields = v1::ForwardRequest;
 
-Fields ValidRequest(const v1::DescribeResponse& model, Dice& dice) {
+Fields ValidRequest(const ServedModel& model, Dice& dice) {
   const int tokens = dice.Below(4);
   const auto fill = [&](v1::Tensor* tensor, DType dtype, int width) {
     tensor->set_dtype(ToWire(dtype));
@@ -26,26 +26,28 @@ Fields ValidRequest(const v1::DescribeResponse& model, Dice& dice) {
   const BatchKind kind = {.given = static_cast<Given>(dice.Below(4)),
                           .top_k = dice.Pick({1, 2, kMaxTopK})};
   Fields request;
-  request.set_layer(dice.Pick(model.layers()));
+  request.set_layer(dice.Pick(model.layers));
   request.set_allow_partial(true);
   request.set_return_routing(dice.OneIn(2));
-  if (dice.OneIn(2)) request.set_fingerprint(model.fingerprint());
+  if (dice.OneIn(2)) request.set_fingerprint(model.fingerprint);
+  if (dice.OneIn(2)) request.set_digest(model.digest);
+  if (dice.OneIn(2)) request.set_numerics(model.numerics);
   if (dice.OneIn(2)) request.set_output_dtype(ToWire(any_float()));
   if (dice.OneIn(2)) request.set_timeout_seconds(1);
   if (kind.given == Given::kIdsAndWeights) {
     request.set_routed_only(dice.OneIn(2));
     fill(request.mutable_topk_weights(), any_float(), kind.top_k);
   }
-  const int width =
-      request.routed_only() && model.latent_size() > 0 ? model.latent_size() : model.hidden_size();
+  const int width = request.routed_only() && model.spec.latent_size > 0 ? model.spec.latent_size
+                                                                        : model.spec.hidden_size;
   const bool fp8 = dice.OneIn(4);
   fill(request.mutable_hidden_states(), fp8 ? DType::kF8E4M3 : any_float(), width);
   if (fp8) fill(request.mutable_hidden_scales(), DType::kF32, CeilDiv(width, kFp8Group));
-  if (kind.has_logits()) fill(request.mutable_router_logits(), any_float(), model.num_experts());
+  if (kind.has_logits()) fill(request.mutable_router_logits(), any_float(), model.spec.num_experts);
   if (kind.has_ids()) {
     fill(request.mutable_topk_ids(), dice.Pick({DType::kI32, DType::kI64}), kind.top_k);
   }
-  if (kind.given == Given::kNothing && model.needs_router_input()) {
+  if (kind.given == Given::kNothing && model.spec.router.separate_input) {
     fill(request.mutable_router_input(), any_float(), width);
   }
   return request;
@@ -110,16 +112,18 @@ inference::ModelInferRequest AsInfer(const Fields& request, Dice& dice) {
 
 }  // namespace
 
-v1::DescribeResponse ModelOf(std::uint8_t bits) {
-  v1::DescribeResponse model;
-  model.set_fingerprint("0123456789abcdef");
-  for (const int layer : {0, 1, 3}) model.add_layers(layer);
-  model.set_num_experts(4);
-  model.set_top_k(2);
-  model.set_hidden_size((bits & 1) != 0 ? kFp8Group + 1 : 3);
-  model.set_latent_size((bits & 2) != 0 ? 2 : 0);
-  model.set_needs_router_input((bits & 4) != 0);
-  model.set_experts_held((bits & 8) != 0 ? 2 : 4);
+ServedModel ModelOf(std::uint8_t bits) {
+  ServedModel model = {.fingerprint = "0123456789abcdef",
+                       .layers = {0, 1, 3},
+                       .experts = {.count = (bits & 8) != 0 ? 2 : 4},
+                       .numerics = "cpu",
+                       .max_message_bytes = kMaxMessageBytes,
+                       .digest = "fedcba9876543210"};
+  model.spec.num_experts = 4;
+  model.spec.top_k = 2;
+  model.spec.hidden_size = (bits & 1) != 0 ? kFp8Group + 1 : 3;
+  model.spec.latent_size = (bits & 2) != 0 ? 2 : 0;
+  model.spec.router.separate_input = (bits & 4) != 0;
   return model;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "expertd/v1/expertd.pb.h"
+#include "server/call/served_model.h"
 #include "tests/fuzz/fuzzing.h"
 
 namespace expertd {
@@ -12,7 +12,7 @@ namespace expertd {
 // An input is a byte of options, a byte that sizes the slices, and the message.
 inline constexpr int kPrefixBytes = 2;
 
-v1::DescribeResponse ModelOf(std::uint8_t bits);
+ServedModel ModelOf(std::uint8_t bits);
 
 // Whether the message is a ModelInferRequest, and not a ForwardRequest.
 constexpr bool IsInfer(std::uint8_t bits) { return (bits & 16) != 0; }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "inference/inference.pb.h"
-#include "server/rpc/forward.h"
+#include "server/rpc/experts_codec.h"
 #include "server/rpc/inference_codec.h"
 #include "tests/fuzz/request_examples.h"
 
@@ -26,10 +26,14 @@ grpc::ByteBuffer Cut(std::string_view wire, std::size_t slice_bytes) {
   return {slices.data(), slices.size()};
 }
 
-std::string DataOf(const Payloads& payloads, int field) {
-  std::string data(payloads.SizeOf(field), '\0');
-  payloads.CopyTo(field, data.data());
+std::string DataOf(const ScatteredBytes& bytes) {
+  std::string data(bytes.size(), '\0');
+  bytes.CopyTo(data.data());
   return data;
+}
+
+std::string DataOf(const std::optional<SentTensor>& tensor) {
+  return tensor ? DataOf(tensor->data) : "";
 }
 
 bool Parse(std::string_view wire, pb::Message& message) {
@@ -53,7 +57,7 @@ void CompareWithProtobuf(const Fields& header, const Payloads& payloads, Fields 
     if (field->message_type() != v1::Tensor::descriptor()) continue;
     auto& tensor =
         static_cast<v1::Tensor&>(*Fields::GetReflection()->MutableMessage(&parsed, field));
-    Require(DataOf(payloads, field->number()) == tensor.data(),
+    Require(DataOf(payloads.At({field->number()})) == tensor.data(),
             "a tensor's data is what protobuf reads");
     tensor.clear_data();
   }
@@ -70,74 +74,74 @@ void CompareWithProtobuf(const DecodedInfer& infer, const inference::ModelInferR
     append(input.contents().int_contents());
     append(input.contents().int64_contents());
     append(input.contents().fp32_contents());
-    const int field = Fields::descriptor()->FindFieldByName(input.name())->number();
-    Require(DataOf(infer.payloads, field) == values, "an input's values are what protobuf reads");
+    const auto tensor = std::ranges::find(kCallInputs, input.name(), &CallInput::name)->tensor;
+    Require(DataOf(infer.call.*tensor) == values, "an input's values are what protobuf reads");
   }
 }
 
 // AddressSanitizer sees the pool as one block, so the bounds within it are checked here.
-void CheckRows(DecodedForward& forward, const Payloads& payloads, const v1::DescribeResponse& model,
+void CheckRows(AdmittedCall& admitted, const LayerCall& call, const ServedModel& model,
                const BufferPool& pool) {
-  Segment& whole = forward.request.whole;
-  const std::byte* end = forward.buffer.get();
+  Segment& whole = admitted.request.whole;
+  const std::byte* end = admitted.buffer.get();
   for (const Rows* rows : whole.all_rows()) {
     if (!*rows) continue;
     Require(rows->data >= end, "no two tensors overlap");
     end = rows->Row(whole.tokens);
   }
-  Require(end - forward.buffer.get() <= pool.bytes_in_use(), "the tensors lie in their buffer");
-  for (const auto& [rows, field] : {std::pair(whole.input, int{Fields::kHiddenStatesFieldNumber}),
-                                    {whole.input_scales, Fields::kHiddenScalesFieldNumber},
-                                    {whole.router_input, Fields::kRouterInputFieldNumber},
-                                    {whole.logits, Fields::kRouterLogitsFieldNumber}}) {
-    Require(
-        std::string_view(rows.Row<char>(0), rows.BytesOf(whole.tokens)) == DataOf(payloads, field),
-        "the engine gets the bytes sent");
+  Require(end - admitted.buffer.get() <= pool.bytes_in_use(), "the tensors lie in their buffer");
+  for (const auto& [rows, sent] : {std::pair(whole.input, &call.hidden_states),
+                                   {whole.input_scales, &call.hidden_scales},
+                                   {whole.router_input, &call.router_input},
+                                   {whole.logits, &call.router_logits}}) {
+    Require(std::string_view(rows.Row<char>(0), rows.BytesOf(whole.tokens)) == DataOf(*sent),
+            "the engine gets the bytes sent");
   }
-  const BatchKind& kind = forward.request.kind;
+  const BatchKind& kind = admitted.request.kind;
   Require(kind.top_k >= 1 && kind.top_k <= kMaxTopK, "K is in range");
   for (int slot = 0; kind.has_ids() && slot < whole.tokens * kind.top_k; ++slot) {
     const std::int32_t id = whole.ids.Row<std::int32_t>(0)[slot];
-    Require(id >= kNoExpert && id < model.num_experts(), "every id is in range");
+    Require(id >= kNoExpert && id < model.spec.num_experts, "every id is in range");
   }
 }
 
-absl::StatusOr<DecodedForward> Admit(const Fields& header, const Payloads& payloads,
-                                     const v1::DescribeResponse& model) {
+absl::StatusOr<AdmittedCall> AdmitAndCheck(const absl::StatusOr<LayerCall>& call,
+                                           const ServedModel& model) {
+  if (!call.ok()) return call.status();
   static const auto pool = std::make_shared<BufferPool>(
       HostMemory(static_cast<std::byte*>(std::calloc(kPoolBytes, 1)), std::free), kPoolBytes);
   Require(pool->bytes_in_use() == 0, "every buffer returns");
-  absl::StatusOr<DecodedForward> forward = DecodeForward(header, payloads, model, *pool, 0);
-  if (forward.ok()) CheckRows(*forward, payloads, model, *pool);
-  return forward;
+  absl::StatusOr<AdmittedCall> admitted = Admit(*call, model, *pool, 0);
+  if (admitted.ok()) CheckRows(*admitted, *call, model, *pool);
+  return admitted;
 }
 
 bool ServeForward(std::string_view wire, const grpc::ByteBuffer& message,
-                  const v1::DescribeResponse& model) {
+                  const ServedModel& model) {
   Fields header;
   const absl::StatusOr<Payloads> payloads = Payloads::Decode(message, header);
   if (!payloads.ok()) return false;
   if (Fields parsed; Parse(wire, parsed)) CompareWithProtobuf(header, *payloads, parsed);
-  const absl::StatusOr<DecodedForward> forward = Admit(header, *payloads, model);
-  const auto reply = ParseReply<v1::ForwardResponse>(
-      EncodeReply(header.id(), forward.value_or(DecodedForward()), {.status = forward.status()}));
-  Require(reply.id() == header.id() && reply.code() == forward.status().raw_code(),
+  const absl::StatusOr<AdmittedCall> admitted =
+      AdmitAndCheck(DecodeForward(header, *payloads), model);
+  const auto reply = ParseReply<v1::ForwardResponse>(EncodeForwardReply(
+      header.id(), admitted.value_or(AdmittedCall()), {.status = admitted.status()}));
+  Require(reply.id() == header.id() && reply.code() == admitted.status().raw_code(),
           "the reply is this call's");
-  if (!forward.ok()) return false;
+  if (!admitted.ok()) return false;
   Require(std::ranges::equal(reply.output().shape(), header.hidden_states().shape()),
           "the output has the input's shape");
   return true;
 }
 
-bool ServeInfer(std::string_view wire, const grpc::ByteBuffer& message,
-                const v1::DescribeResponse& model) {
+bool ServeInfer(std::string_view wire, const grpc::ByteBuffer& message, const ServedModel& model) {
   const absl::StatusOr<DecodedInfer> infer = DecodeInfer(message, model);
   if (!infer.ok()) return false;
   if (inference::ModelInferRequest parsed; Parse(wire, parsed)) CompareWithProtobuf(*infer, parsed);
-  const absl::StatusOr<DecodedForward> forward = Admit(infer->header, infer->payloads, model);
-  if (!forward.ok()) return false;
+  const absl::StatusOr<AdmittedCall> admitted = AdmitAndCheck(infer->call, model);
+  if (!admitted.ok()) return false;
   const auto reply =
-      ParseReply<inference::ModelInferResponse>(EncodeInferReply(infer->form, *forward, {}));
+      ParseReply<inference::ModelInferResponse>(EncodeInferReply(infer->form, *admitted, {}));
   Require(reply.outputs_size() == std::ssize(infer->form.outputs), "the reply has every output");
   return true;
 }

@@ -17,7 +17,7 @@ class EventLoopTest : public testing::TestWithParam<Manner> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Manners, EventLoopTest,
-                         testing::Values(Manner::kPolling, Manner::kBlocking, Manner::kGlancing));
+                         testing::Values(Manner::kPolling, Manner::kBlocking, Manner::kPeriodic));
 
 TEST_P(EventLoopTest, RunsEveryTaskBeforeItIsDestroyed) {
   std::atomic<int> ran = 0;

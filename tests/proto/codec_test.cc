@@ -34,8 +34,9 @@ absl::StatusOr<Request> DecodeWhole(const std::string& wire, std::size_t slice_b
   const auto payloads = Payloads::Decode({slices.data(), slices.size()}, request);
   if (!payloads.ok()) return payloads.status();
   const auto restore = [&](int field, auto tensor_of) {
-    std::string data(payloads->SizeOf(field), '\0');
-    payloads->CopyTo(field, data.data());
+    const ScatteredBytes bytes = payloads->At({field});
+    std::string data(bytes.size(), '\0');
+    bytes.CopyTo(data.data());
     if (!data.empty()) (request.*tensor_of)()->set_data(data);
   };
   restore(Request::kHiddenStatesFieldNumber, &Request::mutable_hidden_states);

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <cstdlib>
 #include <mutex>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/backend.h"
@@ -13,12 +16,13 @@ namespace expertd {
 // It computes nothing, and records the size of each batch.
 class FakeBackend final : public Backend {
  public:
-  explicit FakeBackend(bool asynchronous = false) : asynchronous_(asynchronous) {}
+  explicit FakeBackend(bool asynchronous = false, std::string numerics = "fake")
+      : asynchronous_(asynchronous), numerics_(std::move(numerics)) {}
 
   bool asynchronous() const override { return asynchronous_; }
   std::span<const int> rows_of_expert() const override { return {}; }
   std::string device() const override { return "fake"; }
-  std::string numerics() const override { return "fake"; }
+  std::string numerics() const override { return numerics_; }
 
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override {
     return HostMemory(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);
@@ -27,6 +31,11 @@ class FakeBackend final : public Backend {
   absl::Status Start(const Batch& batch) override {
     const std::lock_guard lock(mutex_);
     batch_tokens_.push_back(batch.tokens());
+    for (const Segment& segment : batch.segments) {
+      if (!batch.kind.has_ids()) continue;
+      ids_given_.insert(ids_given_.end(), segment.ids.Row<std::int32_t>(0),
+                        segment.ids.Row<std::int32_t>(segment.tokens));
+    }
     changed_.notify_all();
     return absl::OkStatus();
   }
@@ -62,6 +71,12 @@ class FakeBackend final : public Backend {
     return batch_tokens_;
   }
 
+  // The experts that requests have brought with them.
+  std::vector<std::int32_t> ids_given() {
+    const std::lock_guard lock(mutex_);
+    return ids_given_;
+  }
+
  private:
   absl::StatusOr<Footprint> Measure() override {
     Footprint footprint = {.scratch = 50, .free = 499, .may_grow = growth_ > 0};
@@ -77,12 +92,14 @@ class FakeBackend final : public Backend {
   }
 
   const bool asynchronous_;
+  const std::string numerics_;
   int growth_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   Progress progress_ = Progress::kDone;
   absl::Status result_;
   std::vector<int> batch_tokens_;
+  std::vector<std::int32_t> ids_given_;
 };
 
 }  // namespace expertd

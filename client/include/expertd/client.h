@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -68,6 +69,9 @@ struct ClientOptions {
   bool stripes = true;
   // If set, a thread that waits for a call asks this every 100 ms, and true cancels the call.
   std::function<bool()> interrupted;
+  // As ModelInfo::digests. Servers whose weights differ from these in any byte are ignored. For a
+  // layer that is not listed, they are those first seen.
+  std::map<int, std::string> digests;
 };
 
 // One address behind the targets.
@@ -78,10 +82,14 @@ struct ServerInfo {
   std::vector<int> layers;
   int first_expert = 0;
   int experts_held = 0;
+  std::string numerics;
+  std::string digest;
+  std::string ignored_because;  // Empty if it holds the weights that the client uses.
 };
 
 // The fields of `expertd.v1.DescribeResponse`, for the ready servers together: `layers` are all
-// that any holds, the experts are those of the layer with the fewest, and `weight_bytes` is a sum.
+// that any holds, the experts are those of the layer with the fewest, `weight_bytes` is a sum, and
+// `device` and `numerics` are the first server's.
 struct ModelInfo {
   std::string version;
   std::string family;
@@ -104,6 +112,10 @@ struct ModelInfo {
   std::vector<std::string> formats;
   std::int64_t weight_bytes = 0;
   std::vector<ServerInfo> servers;
+  std::string numerics;
+  std::vector<std::string> options;
+  // For each layer whose experts are all held, a hash of every byte of its weights.
+  std::map<int, std::string> digests;
 };
 
 // Each token's experts and their weights, [..., K] in I32 and F32.

@@ -1,4 +1,13 @@
 STRIPPED_KEY: str
+STRIPPED_VERSION: int
+STRIPPED_MANIFEST: str
+STRIPPED_WEIGHTS: str
 
-def identify(folder: str, /) -> tuple[str, set[str]]:
-    """A whole checkpoint's fingerprint, and the names of the tensors that servers hold."""
+def identify(folder: str, /) -> tuple[str, dict[int, str]]:
+    """A whole checkpoint's fingerprint, and each layer's digest. It reads every MoE weight."""
+
+def block_tensors(folder: str, /) -> tuple[set[str], set[str]]:
+    """The names of a whole checkpoint's MoE tensors, and of the routed experts' alone."""
+
+def options(folder: str, /) -> list[str]:
+    """What a whole or stripped checkpoint's config.json gives for `ModelInfo.options`."""

@@ -15,6 +15,8 @@ from ._model_info import ModelInfo, ServerInfo
 from ._native import DType
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     import numpy.typing as npt
     import torch
 
@@ -87,6 +89,8 @@ class Client:
         timeout: Seconds for each call, its retries included.
         connect_timeout: Seconds that a call waits while no ready server can run its layer.
         fingerprint: Servers with another checkpoint are ignored. By default, the first seen.
+        digests: As `ModelInfo.digests`. Servers whose weights differ in any byte are ignored. By
+            default, those first seen.
         tls_cert, tls_key, tls_ca: The PEM files of mutual TLS: all three, or none for plaintext.
         tls_server_name: What servers' certificates must be valid for. By default, the host.
     """
@@ -98,6 +102,7 @@ class Client:
         timeout: float = 60.0,
         connect_timeout: float = 2.0,
         fingerprint: str = "",
+        digests: Mapping[int, str] | None = None,
         tls_cert: str | os.PathLike[str] = "",
         tls_key: str | os.PathLike[str] = "",
         tls_ca: str | os.PathLike[str] = "",
@@ -112,6 +117,7 @@ class Client:
             os.fspath(tls_key),
             os.fspath(tls_ca),
             tls_server_name,
+            dict(digests or {}),
         )
 
     def describe(self) -> ModelInfo:

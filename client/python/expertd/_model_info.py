@@ -1,6 +1,6 @@
 """What `Client.describe` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ._errors import Error
 
@@ -15,14 +15,17 @@ class ServerInfo:
     layers: list[int]
     first_expert: int
     experts_held: int
+    numerics: str = ""
+    digest: str = ""
+    ignored_because: str = ""  # Empty if it holds the client's checkpoint.
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     """The fields of `expertd.v1.DescribeResponse`, for the ready servers together.
 
-    `layers` are all that any holds, the experts are those of the layer with the fewest, and
-    `weight_bytes` is a sum.
+    `layers` are all that any holds, the experts are those of the layer with the fewest,
+    `weight_bytes` is a sum, and `device` and `numerics` are the first server's.
     """
 
     version: str
@@ -46,3 +49,7 @@ class ModelInfo:
     formats: list[str]
     weight_bytes: int
     servers: list[ServerInfo]
+    numerics: str = ""
+    options: list[str] = field(default_factory=list, repr=False)
+    # For each layer whose experts are all held, a hash of every byte of its weights.
+    digests: dict[int, str] = field(default_factory=dict, repr=False)

@@ -38,6 +38,7 @@ class Client:
         tls_key: str,
         tls_ca: str,
         tls_server_name: str,
+        digests: dict[int, str],
         /,
     ) -> None: ...
     def describe(self) -> dict[str, Any]: ...

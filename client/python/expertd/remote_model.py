@@ -51,7 +51,8 @@ def from_pretrained(
     fingerprint = getattr(saved, _checkpoint.STRIPPED_KEY, None)
     held: Collection[str] = ()
     if fingerprint is None:
-        fingerprint, held = _checkpoint.identify(str(folder))
+        fingerprint, _ = _checkpoint.identify(str(folder))
+        held, _ = _checkpoint.block_tensors(str(folder))
     # So that save_pretrained writes a stripped checkpoint.
     setattr(config, _checkpoint.STRIPPED_KEY, fingerprint)
     _settle_quantization(config, files, held)

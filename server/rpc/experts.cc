@@ -1,14 +1,15 @@
-#include "server/rpc/service.h"
+#include "server/rpc/experts.h"
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "net/grpc_status.h"
 #include "net/operation_queue.h"
+#include "server/rpc/experts_codec.h"
 #include "server/rpc/unary_call.h"
 
 namespace expertd {
@@ -28,12 +29,12 @@ class ExpertsService::ForwardCall final
       return Finish(payloads.status());
     }
     caller_ = RequestPath::Caller::Of(context());
-    const auto respond = [this, id = header.id()](const DecodedForward& forward,
+    const auto respond = [this, id = header.id()](const AdmittedCall& call,
                                                   const Outcome& outcome) {
       if (!outcome.status.ok()) return Finish(outcome.status);
-      Finish(EncodeReply(id, forward, outcome));
+      Finish(EncodeForwardReply(id, call, outcome));
     };
-    path.Run(loop(), caller_, header, *payloads, cancelled(), Holding(respond));
+    path.Run(loop(), caller_, DecodeForward(header, *payloads), cancelled(), Holding(respond));
   }
 
   RequestPath::Caller caller_;
@@ -58,11 +59,11 @@ class ExpertsService::StreamCall final : public ServerCall {
 
   void OnArrived() override {
     caller_ = RequestPath::Caller::Of(context());
-    Advance([] {});
+    Advance();
   }
 
   void OnCancelled() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     cancelled_ = true;
     for (auto& request : unanswered_) request.second = true;
   }
@@ -71,21 +72,31 @@ class ExpertsService::StreamCall final : public ServerCall {
 
   // The stream ends with `status` once its requests are answered.
   void End(const absl::Status& status) {
-    Advance([&] { end_ = end_.value_or(status); });
+    {
+      const MutexLock lock(mutex_);
+      end_ = end_.value_or(status);
+    }
+    Advance();
   }
 
-  // Makes a change under the lock, and then reads or finishes if it is time to.
-  template <typename Change>
-  void Advance(const Change& change) {
-    std::unique_lock lock(mutex_);
-    change();
+  void OnAnswered(Requests::iterator request) {
+    {
+      const MutexLock lock(mutex_);
+      unanswered_.erase(request);
+    }
+    Advance();
+  }
+
+  // Reads the next message or finishes the stream, if it is time to.
+  void Advance() {
+    MutexLock lock(mutex_);
     if (end_.has_value()) {
       if (!unanswered_.empty() || std::exchange(finished_, true)) return;
       const grpc::Status status = ToGrpc(*end_);
-      lock.unlock();
+      lock.Unlock();
       writes_.Add([this, status](void* tag) { stream_.Finish(status, tag); }, Hold());
     } else if (unanswered_.size() < kMostUnanswered && !std::exchange(reading_, true)) {
-      lock.unlock();
+      lock.Unlock();
       stream_.Read(&message_, loop().Tag(Holding([this](bool ok) { OnRead(ok); })));
     }
   }
@@ -99,26 +110,35 @@ class ExpertsService::StreamCall final : public ServerCall {
       service_.path_.CountUnreadable(payloads.status());
       return End(payloads.status());
     }
-    header.cancel() ? Cancel(header.id()) : Submit(header, *payloads);
-    Advance([&] { reading_ = false; });
+    if (header.cancel()) {
+      Cancel(header.id());
+    } else {
+      Submit(header, *payloads);
+    }
+    {
+      const MutexLock lock(mutex_);
+      reading_ = false;
+    }
+    Advance();
   }
 
   void Cancel(std::uint64_t id) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto [next, end] = unanswered_.equal_range(id); next != end; ++next) next->second = true;
   }
 
   void Submit(const v1::ForwardRequest& header, const Payloads& payloads) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (end_.has_value()) return;  // The stream's status answers it.
     const Requests::iterator request = unanswered_.emplace(header.id(), cancelled_);
-    lock.unlock();
-    const auto respond = [this, request](const DecodedForward& forward, const Outcome& outcome) {
-      writes_.Add([this, reply = EncodeReply(request->first, forward, outcome)](
+    lock.Unlock();
+    const auto respond = [this, request](const AdmittedCall& call, const Outcome& outcome) {
+      writes_.Add([this, reply = EncodeForwardReply(request->first, call, outcome)](
                       void* tag) { stream_.Write(reply, tag); },
-                  Holding([this, request](bool) { Advance([&] { unanswered_.erase(request); }); }));
+                  Holding([this, request](bool) { OnAnswered(request); }));
     };
-    service_.path_.Run(loop(), caller_, header, payloads, request->second, Holding(respond));
+    service_.path_.Run(loop(), caller_, DecodeForward(header, payloads), request->second,
+                       Holding(respond));
   }
 
   ExpertsService& service_;
@@ -127,18 +147,19 @@ class ExpertsService::StreamCall final : public ServerCall {
   RequestPath::Caller caller_;
   grpc::ByteBuffer message_;
 
-  std::mutex mutex_;
-  Requests unanswered_;
-  bool reading_ = false;  // Until the message has been handled, so that order is kept.
-  bool cancelled_ = false;
-  std::optional<absl::Status> end_;
-  bool finished_ = false;
+  Mutex mutex_;
+  Requests unanswered_ ABSL_GUARDED_BY(mutex_);
+  // It stays set until the message has been handled, so that order is kept.
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 absl::StatusOr<grpc::ByteBuffer> ExpertsService::ReplyTo(
     const v1::DescribeRequest& /*request*/) const {
-  EXPERTD_ASSIGN_OR_RETURN(const v1::DescribeResponse description, path_.Describe());
-  return Encode(description, {});
+  EXPERTD_RETURN_IF_ERROR(path_.Availability());
+  return Encode(DescriptionOf(path_.model()), {});
 }
 
 void ExpertsService::AcceptCalls(Dispatcher& dispatcher) {

@@ -98,9 +98,7 @@ def test_views_and_parameters(remote, device):
     assert_same(remote.forward(0, x[1:, ::2]), expected[1:, ::2], device)
     assert_same(remote.forward(0, x[2:]), expected[2:], device)
     assert_same(remote.forward(0, x[0, 0].expand(3, 256)), expected[0, 0].expand(3, 256), device)
-    y = remote.forward(0, torch.nn.Parameter(x))
-    assert_same(y, expected, device)
-    assert not y.requires_grad
+    assert_same(remote.forward(0, torch.nn.Parameter(x)), expected, device)
 
 
 IDS = torch.tensor([[3, 5], [-1, 0], [15, 15]])

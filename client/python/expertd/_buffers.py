@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import abc
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,6 +52,14 @@ class Kind(abc.ABC):
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
         """What the caller gets for the owner of a buffer from `make` or `adopt`."""
 
+    def gradient_sources(self, values: Iterable[Any], out: Any = None) -> Sequence[Any]:
+        """Those of a call's inputs, and its `out`, that expect a gradient from its results."""
+        return ()
+
+    def refuse_backward(self, result: Any, sources: Sequence[Any]) -> None:
+        """Makes a backward pass from `result` to any of its `gradient_sources` raise."""
+        raise NotImplementedError
+
 
 class Arrays(Kind):
     """NumPy's."""
@@ -80,20 +87,3 @@ class Arrays(Kind):
 
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
         return result if out is None else out
-
-
-# By exact type, since a look-up is quicker than isinstance.
-KINDS: dict[type, Kind] = {np.ndarray: Arrays()}
-
-
-def kind_of(name: str, value: object) -> Kind:
-    if kind := KINDS.get(type(value)):
-        return kind
-    # A caller who has a tensor has imported torch, and no other should have to.
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        from ._torch_buffers import TENSORS
-
-        return KINDS.setdefault(type(value), TENSORS)
-    if isinstance(value, np.ndarray):
-        return KINDS[np.ndarray]
-    raise TypeError(f"{name}: expected a torch tensor or a NumPy array, got {type(value).__name__}")

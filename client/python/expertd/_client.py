@@ -6,11 +6,13 @@ import functools
 import math
 import os
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from . import _native
-from ._buffers import Kind, kind_of
+from ._buffers import Kind
 from ._errors import InvalidArgumentError
+from ._kinds import kind_of
 from ._model_info import ModelInfo, ServerInfo
 from ._native import DType
 
@@ -41,13 +43,20 @@ class PendingCall(Generic[T]):
     """A call that goes on in the background. Dropping it cancels it. Thread-safe."""
 
     def __init__(
-        self, call: _native.Call, request: _native.Request, kind: Kind, like: T, out: T | None
+        self,
+        call: _native.Call,
+        request: _native.Request,
+        kind: Kind,
+        like: T,
+        out: T | None,
+        gradient_sources: Sequence[Any],
     ) -> None:
         self._call = call
         self._request = request
         self._kind = kind
         self._like = like
         self._out = out
+        self._gradient_sources = gradient_sources
         self._output: T | None = None
         self._lock = threading.Lock()
 
@@ -65,6 +74,8 @@ class PendingCall(Generic[T]):
         with self._lock:
             if self._output is None:
                 self._output = self._kind.deliver(self._request[2][0], self._like, self._out)
+                if self._gradient_sources and self._out is None:
+                    self._kind.refuse_backward(self._output, self._gradient_sources)
             return self._output
 
     def stats(self) -> ForwardStats:
@@ -77,6 +88,8 @@ class PendingCall(Generic[T]):
             raise InvalidArgumentError("routes: the call was submitted without return_routes=True")
         self._call.wait()
         ids, weights = (self._kind.deliver(buffer[0], self._like) for buffer in routes)
+        if self._gradient_sources:
+            self._kind.refuse_backward(weights, self._gradient_sources)
         return ids, weights
 
 
@@ -144,16 +157,19 @@ class Client:
         """Runs a layer on `hidden_states`, [..., H], and returns a result like it, on its device.
 
         The arguments are the fields of `expertd.v1.ForwardRequest`, which says how they combine.
-        All leading dimensions count tokens. The result goes into `out`, if that is given. It
-        carries no gradient.
+        All leading dimensions count tokens. The result goes into `out`, if that is given. If
+        an input requires a gradient, a backward pass through the result raises.
         """
         kind = kind_of("hidden_states", hidden_states)
         inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
+        sources = kind.gradient_sources((hidden_states, *inputs), out)
         request = _request(
             kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
         )
         self._native.forward(request)
         output: T = kind.deliver(request[2][0], hidden_states, out)
+        if sources:
+            kind.refuse_backward(output, sources)
         return output
 
     def submit(
@@ -175,6 +191,7 @@ class Client:
         """Starts what `forward` does. Until the call is done, leave its inputs and `out` alone."""
         kind = kind_of("hidden_states", hidden_states)
         inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
+        sources = kind.gradient_sources((hidden_states, *inputs), out)
         request = _request(
             kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
         )
@@ -183,7 +200,10 @@ class Client:
             ids = kind.make(hidden_states, kind.own_dtypes[DType.int32], shape)
             weights = kind.make(hidden_states, kind.own_dtypes[DType.float32], shape)
             request = (*request[:6], (ids, weights))
-        return PendingCall(self._native.submit(request), request, kind, hidden_states, out)
+        call = self._native.submit(request)
+        if sources and out is not None:
+            kind.refuse_backward(out, sources)  # Now, as `out` can be read without a `wait`.
+        return PendingCall(call, request, kind, hidden_states, out, sources)
 
     @functools.cached_property
     def _top_k(self) -> int:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ class RemoteBlock(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, router_input: Tensor | None = None) -> Any:
-        if hidden_states.requires_grad and torch.is_grad_enabled():
-            return _NoBackward.apply(self, hidden_states, router_input)  # type: ignore[no-untyped-call]
         return _stream_order.forward(self.client, self.layer, hidden_states, router_input)
 
 
@@ -47,18 +45,6 @@ class DeferredRouter(nn.Module):
 
     def forward(self, router_input: Tensor) -> tuple[None, None, Tensor]:
         return None, None, router_input
-
-
-class _NoBackward(torch.autograd.Function):
-    """Without it, gradients would take the residual path alone and be silently wrong."""
-
-    @staticmethod
-    def forward(_: Any, block: RemoteBlock, x: Tensor, router_input: Tensor | None) -> Any:
-        return block.client.forward(block.layer, x, router_input=router_input)
-
-    @staticmethod
-    def backward(_: Any, *_gradients: Any) -> NoReturn:
-        raise NotImplementedError("expertd computes no gradients through a remote MoE block")
 
 
 def local_blocks(model: nn.Module) -> Iterator[tuple[int, nn.Module, list[str]]]:

@@ -65,7 +65,8 @@ def overlap_calls_in(module: torch.nn.Module) -> None:
 def forward(client: Client, layer: int, x: Tensor, router_input: Tensor | None) -> Tensor:
     """As `client.forward`."""
     scope = _scope.get()
-    if scope is None or not x.is_cuda or x.nbytes > _MOST_BYTES:
+    in_stream = x.is_cuda and x.nbytes <= _MOST_BYTES
+    if scope is None or not in_stream or TENSORS.gradient_sources((x, router_input)):
         return client.forward(layer, x, router_input=router_input)
     with torch.cuda.device(x.device):
         hidden = TENSORS.read("hidden_states", x, followed_by=x)

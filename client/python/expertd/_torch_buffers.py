@@ -7,11 +7,12 @@ copies run on the current stream, and a call waits for that stream once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from . import _autograd
 from ._buffers import Kind
 from ._errors import InvalidArgumentError
 from ._native import DType
@@ -55,14 +56,26 @@ class Tensors(Kind):
         return host, host.data_ptr(), code, host.shape
 
     def adopt(self, out: torch.Tensor) -> Buffer:
-        if out.requires_grad or not out.is_contiguous():
+        if (out.requires_grad and _autograd.is_leaf_or_its_view(out)) or not out.is_contiguous():
             raise InvalidArgumentError("out: expected a contiguous tensor that needs no gradient")
+        # Autograd cannot see a write through the address, and may have saved the old values.
+        torch.autograd.graph.increment_version(out)
         return self.read("out", out) if out.is_cpu else self.make(out, out.dtype)
 
     def deliver(self, result: torch.Tensor, like: torch.Tensor, out: Any = None) -> Any:
         if out is None:
             return result if like.is_cpu else result.to(like.device, non_blocking=True)
-        return out if result is out else out.copy_(result, non_blocking=True)
+        if result is out:
+            torch.autograd.graph.increment_version(out)  # It may have been saved since `adopt`.
+        else:
+            out.detach().copy_(result, non_blocking=True)
+        return out
+
+    def gradient_sources(self, values: Iterable[Any], out: Any = None) -> Sequence[Any]:
+        return _autograd.gradient_sources(values, out)
+
+    def refuse_backward(self, result: Any, sources: Sequence[Any]) -> None:
+        _autograd.refuse_backward(result, sources)
 
 
 TENSORS = Tensors()

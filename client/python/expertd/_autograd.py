@@ -1,0 +1,61 @@
+"""Servers compute no derivatives, so whatever would need one of a call raises.
+
+A result that merely had no history would let a gradient take the residual path alone.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_NO_GRADIENTS = "expertd computes no gradients through a remote MoE block"
+
+
+class _NoBackward(torch.autograd.Function):
+    """Records in the graph that `result` was computed from the sources."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, *_sources: Tensor) -> Tensor:
+        context.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(_: Any, *_gradients: Any) -> NoReturn:
+        raise NotImplementedError(_NO_GRADIENTS)
+
+
+def gradient_sources(values: Iterable[Any], out: Any) -> list[Tensor]:
+    """The tensors to which a backward pass from a call's result would lead."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        values = tuple(values)
+        for value in (*values, out):
+            if isinstance(value, Tensor):
+                _refuse_transformed(value)
+    sources = []
+    if torch.is_grad_enabled():
+        for value in values:
+            if value is not None and getattr(value, "requires_grad", False):
+                sources.append(value)
+    # Even under no_grad, since its history would no longer be that of its values.
+    if out is not None and getattr(out, "requires_grad", False):
+        sources.append(out)
+    return sources
+
+
+def _refuse_transformed(value: Tensor) -> None:
+    if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        raise NotImplementedError(f"{_NO_GRADIENTS}, and supports no transform of torch.func")
+    if forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{_NO_GRADIENTS}, in forward mode either")
+
+
+def is_leaf_or_its_view(tensor: Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def refuse_backward(result: Tensor, sources: Sequence[Tensor]) -> None:
+    # The mode that counts is the one in which the call began.
+    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+        _NoBackward.apply(result, *sources)  # type: ignore[no-untyped-call]

@@ -5,6 +5,7 @@ add_library(expertd_checkpoint
   demo.cc
   digest.cc
   fingerprint.cc
+  stripped.cc
   checkpoint/checkpoint.cc
   checkpoint/config.cc
   checkpoint/families.cc

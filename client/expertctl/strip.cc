@@ -43,8 +43,9 @@ absl::Status ErrnoAbout(const fs::path& path) {
 
 using Append = std::function<absl::Status(std::span<const std::byte>)>;
 
-// Once this succeeds, what `fill` appended is on the disk.
+// Makes the file's folder if need be. Once this succeeds, what `fill` appended is on the disk.
 absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(Append)>& fill) {
+  fs::create_directories(path.parent_path());
   std::FILE* file = std::fopen(path.c_str(), "wbxe");
   if (file == nullptr) return ErrnoAbout(path);
   const absl::Cleanup close = [&] { static_cast<void>(std::fclose(file)); };
@@ -57,21 +58,24 @@ absl::Status WriteFile(const fs::path& path, const std::function<absl::Status(Ap
 }
 
 absl::Status WriteText(const fs::path& path, const std::string& text) {
-  fs::create_directories(path.parent_path());
   return WriteFile(path,
                    [&](const Append& append) { return append(std::as_bytes(std::span(text))); });
 }
 
-std::string ManifestOf(const Identity& identity) {
+// `draft` already holds the weights.
+absl::Status WriteManifest(const Model& whole, const Identity& identity, const fs::path& draft) {
+  std::set<std::string> kept = whole.tensor_names;
+  std::erase_if(kept, [&](const auto& name) { return whole.routed_tensor_names.contains(name); });
   nlohmann::ordered_json manifest = {{"version", kStrippedVersion},
                                      {"fingerprint", identity.fingerprint}};
   for (const auto& [layer, digest] : identity.digests) {
     manifest["digests"][std::to_string(layer)] = digest;
   }
-  return manifest.dump(2) + "\n";
+  EXPERTD_ASSIGN_OR_RETURN(manifest["moe_tensors"], HashKeptTensors(draft, kept));
+  return WriteText(draft / kStrippedManifest, manifest.dump(2) + "\n");
 }
 
-// The tokenizer and the like, relative to `model`.
+// The tokenizer, an adapter and the like, relative to `model`.
 std::vector<fs::path> SmallFiles(const fs::path& model, std::ostream& out) {
   std::vector<fs::path> files;
   const auto follow = fs::directory_options::follow_directory_symlink;
@@ -82,9 +86,12 @@ std::vector<fs::path> SmallFiles(const fs::path& model, std::ostream& out) {
       it.disable_recursion_pending();
     } else if (it->is_directory()) {
       continue;
+    } else if (it.depth() == 0 && name.starts_with("adapter_model.")) {
+      files.emplace_back(name);  // transformers applies it, so it is part of the model.
     } else if (std::ranges::any_of(kWeightEndings, ends_with)) {
-      if (name.starts_with("adapter"))
+      if (name.starts_with("adapter")) {
         out << "left out the adapter " << OneLine(it->path().string()) << "\n";
+      }
     } else if (it->file_size() > kMostSmallFileBytes) {
       out << "left out " << OneLine(it->path().string()) << ", which is large\n";
     } else {
@@ -172,8 +179,8 @@ absl::Status StripCommand(const fs::path& model, const fs::path& destination, st
   for (const fs::path& name : small_files) {
     EXPERTD_RETURN_IF_ERROR(CopySmallFile(model, name, draft, identity.fingerprint));
   }
-  EXPERTD_RETURN_IF_ERROR(WriteText(draft / kStrippedManifest, ManifestOf(identity)));
   EXPERTD_RETURN_IF_ERROR(CopyTensors(model, whole.routed_tensor_names, draft / kStrippedWeights));
+  EXPERTD_RETURN_IF_ERROR(WriteManifest(whole, identity, draft));
   // This fails if anything but an empty folder has taken the name meanwhile.
   if (std::rename(draft.c_str(), folder.c_str()) != 0) return ErrnoAbout(folder);
   out << absl::StrFormat("wrote %s: %.1f MB of weights, for servers with the fingerprint %s\n",

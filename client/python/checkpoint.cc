@@ -1,5 +1,5 @@
-// expertd._checkpoint: the server's own reading of a checkpoint. It is a module apart, so that only
-// from_pretrained loads it and its libraries.
+// expertd._checkpoint: the server's own reading of a checkpoint. It is separate from _native, so
+// that a program that only makes calls does not load it and its libraries.
 #include "model/checkpoint/checkpoint.h"
 
 #include <nanobind/nanobind.h>
@@ -25,7 +25,7 @@ T ValueOrRaise(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Leaves the exception of a signal handler, such as that of Ctrl-C, for the caller to find.
+// Fails if a handler raised, as Ctrl-C's does. The exception stays set.
 absl::Status RunSignalHandlers() {
   const nanobind::gil_scoped_acquire acquire;
   return PyErr_CheckSignals() == 0 ? absl::OkStatus() : absl::CancelledError();
@@ -48,6 +48,12 @@ std::pair<std::set<std::string>, std::set<std::string>> BlockTensors(const std::
   return {std::move(model.tensor_names), std::move(model.routed_tensor_names)};
 }
 
+std::map<std::string, std::string> HashKept(const std::string& folder,
+                                            const std::set<std::string>& names) {
+  const nanobind::gil_scoped_release release;
+  return ValueOrRaise(HashKeptTensors(folder, names));
+}
+
 std::vector<std::string> Options(const std::string& folder) {
   return ValueOrRaise(ReadOptionList(folder));
 }
@@ -62,5 +68,6 @@ NB_MODULE(_checkpoint, module) {
   module.attr("STRIPPED_WEIGHTS") = expertd::kStrippedWeights;
   module.def("identify", &expertd::IdentifyFolder);
   module.def("block_tensors", &expertd::BlockTensors);
+  module.def("hash_kept_tensors", &expertd::HashKept);
   module.def("options", &expertd::Options);
 }

@@ -9,6 +9,11 @@ from programs import Server
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_digests_out_of_the_users_cache(tmp_path_factory):
+    os.environ["EXPERTD_DIGEST_CACHE"] = str(tmp_path_factory.mktemp("digests"))
+
+
 @functools.cache
 def why_no_gpu():
     with Server("--demo") as server:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, random_model
 from programs import BIN, Server, eventually, peak_bytes, refusal, run, strip
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 WEIGHTS, MANIFEST = "expertd/model.safetensors", "expertd/manifest.json"
 
@@ -94,7 +94,9 @@ def test_it_copies_small_files_and_records_the_fingerprint_and_the_digests(whole
         info = expertd.Client(server.target).describe()
     fingerprint = info.fingerprint
     manifest = {"version": 2, "fingerprint": fingerprint, "digests": {"1": info.digests[1]}}
-    assert json.loads((out / MANIFEST).read_text()) == manifest
+    written = json.loads((out / MANIFEST).read_text())
+    assert list(written.pop("moe_tensors")) == ["model.layers.1.mlp.gate.weight"]
+    assert written == manifest
     assert fingerprint in result.stdout
     config = json.loads((whole / "config.json").read_text()) | {"expertd_fingerprint": fingerprint}
     assert json.loads((out / "config.json").read_text()) == config
@@ -158,11 +160,13 @@ def test_it_streams_and_an_interruption_leaves_nothing(whole, tmp_path):
     assert list(tmp_path.iterdir()) == [whole]
 
 
-def test_it_follows_a_linked_folder_and_names_an_adapter_that_it_leaves_out(whole, tmp_path):
+def test_it_follows_a_linked_folder_and_keeps_only_the_adapter_that_applies(whole, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/tools.jinja").write_text("a template")
     (whole / "templates").symlink_to(tmp_path / "elsewhere")
-    (whole / "adapter_model.safetensors").write_text("weights")
+    (whole / "templates/adapter_model.safetensors").write_text("other weights")
+    save_file({"lm_head.lora_A.weight": torch.ones(1)}, whole / "adapter_model.safetensors")
     result = run("expertctl", "strip", whole, tmp_path / "out")
     assert "left out the adapter" in result.stdout + result.stderr
+    assert list(load_file(tmp_path / "out/adapter_model.safetensors")) == ["lm_head.lora_A.weight"]
     assert (tmp_path / "out/templates/tools.jinja").read_text() == "a template"

@@ -2,9 +2,7 @@
 
 import gc
 import json
-import logging
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -16,79 +14,18 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from caller.remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
 from expertd import _stream_order
-from oracle import worst_row
 from programs import BIN, ROOT, Server, strip
 from test_families import TEXT_ONLY
-from test_formats import CASES, FP8_BLOCK, fp8, quantize_checkpoint
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-
-TOKENS = torch.randint(3, 32, (2, 9), generator=torch.Generator().manual_seed(0))
-# To generate, a hybrid model needs one layer of full attention.
-QWEN_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-WITH_ATTENTION = {
-    "nemotron_h": {"layers_block_type": ["attention", "moe"]},
-    "qwen3_5_moe": QWEN_HYBRID,
-    "qwen3_next": QWEN_HYBRID,
-}
+from test_formats import CASES, quantize_checkpoint
 
 
 @pytest.fixture(autouse=True)
 def _no_gradients():
     with torch.no_grad():
         yield
-
-
-def serve(folder, *flags):
-    return Server(f"--model={folder}", "--device=cpu", *flags)
-
-
-def load(folder, target, **kwargs):
-    """In FP32. Fails if transformers has anything to say, or leaves any weight unset."""
-    warnings = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = warnings.append
-    transformers.logging.add_handler(handler)
-    try:
-        model, report = expertd.from_pretrained(
-            folder, target, dtype=torch.float32, output_loading_info=True, **kwargs
-        )
-    finally:
-        transformers.logging.get_logger().removeHandler(handler)
-    assert not [record.getMessage() for record in warnings]
-    assert not any(report.values()), report
-    assert not [name for name in model.state_dict() if re.search("expert|router|shared_mlp", name)]
-    return model
-
-
-def check_logits(remote, local, tokens=TOKENS):
-    """Gives both models' logits. Any rounding can send a near tie to another expert, so each
-    local router's input is held to the remote one's and then replaced by it."""
-    inputs = {}
-
-    def record(module, args):
-        inputs[module] = args[0]
-
-    def follow(module, args):
-        sent = inputs.pop(twins[module])
-        worst_row(sent, args[0])
-        return sent.bfloat16().float()
-
-    twins = {
-        local.get_submodule(path): module
-        for path, module in remote.named_modules()
-        if type(module).__name__ in ("RemoteBlock", "RemotePairBlock", "DeferredRouter")
-    }
-    hooks = [module.register_forward_pre_hook(record) for module in twins.values()]
-    hooks += [module.register_forward_pre_hook(follow) for module in twins]
-    actual, expected = (model(tokens, use_cache=False).logits for model in (remote, local))
-    for hook in hooks:
-        hook.remove()
-    assert twins
-    assert not inputs
-    worst_row(actual.flatten(0, 1), expected.flatten(0, 1))
-    return actual, expected
 
 
 def check_whole_and_stripped(folder, local, **kwargs):
@@ -122,28 +59,6 @@ def test_quantised_experts_need_no_quantiser(case, tmp_path):
         random_model(family), tmp_path, pattern, quantize, config
     )
     check_whole_and_stripped(quantized, load_oracle(exact))
-
-
-def test_fp8_attention_is_left_to_transformers(tmp_path):
-    model = random_model("qwen3_moe", hidden_size=256, intermediate_size=128)
-    exact, quantized = quantize_checkpoint(
-        model, tmp_path, r"_proj\.weight$", fp8((128, 128)), FP8_BLOCK
-    )
-    widen = transformers.FineGrainedFP8Config(dequantize=True)
-    check_whole_and_stripped(quantized, load_oracle(exact), quantization_config=widen)
-    edit_config(quantized, quantization_config=FP8_BLOCK | {"quant_method": "modelopt"})
-    with serve(quantized) as server, pytest.raises(ValueError, match="cannot read the format"):
-        expertd.from_pretrained(quantized, server.target)
-
-
-def test_fp8_attention_stays_quantised_as_on_a_gpu_and_the_experts_remote(tmp_path, monkeypatch):
-    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
-    model = random_model("gemma4_text", hidden_size_per_layer_input=0)
-    pattern = r"_proj(\.weight)?$"
-    _, folder = quantize_checkpoint(model, tmp_path, pattern, fp8((128, 128)), FP8_BLOCK)
-    with serve(folder) as server:
-        remote = load(folder, server.target)
-    assert remote.model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
 
 
 @pytest.fixture(scope="module")
@@ -192,22 +107,6 @@ def test_kimi_loads_with_the_config_of_deepseek_v3(tmp_path):
         check_logits(remote, local)
 
 
-def test_a_saved_remote_model_is_a_stripped_checkpoint(mixtral, tmp_path):
-    model = load(*mixtral)
-    model.save_pretrained(tmp_path)
-    assert torch.equal(load(tmp_path, mixtral[1])(TOKENS).logits, model(TOKENS).logits)
-
-
-def test_a_fine_tune_of_the_same_shape_is_refused(mixtral, tmp_path):
-    folder, target = mixtral
-    tuned = shutil.copytree(folder, tmp_path / "tuned")
-    edit_tensors(tuned, lambda t: t["model.layers.1.block_sparse_moe.experts.7.w2.weight"].mul_(2))
-    for checkpoint in (tuned, strip(tuned, tmp_path / "stripped")):
-        for server in (target, expertd.Client(target)):
-            with pytest.raises((expertd.Error, ValueError), match="fingerprint"):
-                expertd.from_pretrained(checkpoint, server)
-
-
 def test_servers_must_hold_every_layer_and_expert_between_them(mixtral):
     folder, _ = mixtral
     with (
@@ -223,13 +122,69 @@ def test_servers_must_hold_every_layer_and_expert_between_them(mixtral):
         check_logits(model, load_oracle(folder))
 
 
-def test_the_config_may_change_only_outside_the_blocks(mixtral):
-    assert load(*mixtral, sliding_window=4).config.sliding_window == 4
-    for change in ({"num_experts_per_tok": 2}, {"hidden_act": "gelu"}, {"num_local_experts": 4}):
-        with pytest.raises(ValueError, match="servers run the checkpoint's own"):
-            load(*mixtral, **change)
-        with pytest.raises(ValueError, match="servers run the checkpoint's own"):
-            load(*mixtral, config=transformers.AutoConfig.from_pretrained(mixtral[0], **change))
+def test_kimi_loads_by_itself_and_its_own_code_never_runs(tmp_path):
+    random_model("deepseek_v3").save_pretrained(tmp_path)
+    local = load_oracle(tmp_path)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(tmp_path, model_type="kimi_k2", auto_map=classes)
+    (tmp_path / "custom_generate").mkdir()
+    for name in ("own.py", "custom_generate/generate.py"):
+        (tmp_path / name).write_text("raise AssertionError('the code of the checkpoint ran')")
+    with serve(tmp_path) as server:
+        for folder in (tmp_path, strip(tmp_path, tmp_path / "stripped")):
+            for options in ({}, {"trust_remote_code": True}):
+                check_logits(load(folder, server.target, **options), local)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("minimax_m2", {"rotary_dim": 64, "rope_parameters": None, "rope_theta": 5e6}),
+    ],
+)
+def test_a_published_config_is_read_as_its_writer_meant(family, changes, tmp_path):
+    random_model(family).save_pretrained(tmp_path)
+    unchanged = load_oracle(tmp_path)(TOKENS).logits
+    edit_config(tmp_path, **changes)
+    with serve(tmp_path) as server:
+        remote = load(tmp_path, server.target)
+        logits, _ = check_logits(remote, load_oracle(tmp_path))
+    assert (logits - unchanged).norm() > 0.05 * unchanged.norm()
+    if family == "minimax_m2":
+        assert remote.model.rotary_emb.inv_freq.shape == (32,)
+
+
+def test_a_transformers_that_misreads_configs_is_refused():
+    program = "import transformers as t, expertd; t.__version__ = '5.17.0'; expertd.from_pretrained"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "needs transformers 5.27 or later" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.1.self_attn.q_proj.weight"])
+def test_a_missing_weight_is_not_made_up(mixtral, name, tmp_path):
+    folder = shutil.copytree(mixtral[0], tmp_path / "copy")
+    edit_tensors(folder, lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"lacks 1 weights, such as {name}"):
+        expertd.from_pretrained(folder, mixtral[1])
+
+
+def test_it_keeps_the_name_the_dtype_and_the_generation_config(mixtral, tmp_path):
+    folder = shutil.copytree(mixtral[0], tmp_path / "copy")
+    transformers.GenerationConfig(max_new_tokens=3).save_pretrained(folder)
+    edit_config(folder, dtype=None, max_new_tokens=5)
+    model = expertd.from_pretrained(folder, mixtral[1], disable_mmap=True)
+    assert model.name_or_path == model.config.name_or_path == str(folder)
+    assert (model.dtype, model.generation_config.max_new_tokens) == (torch.bfloat16, 3)
+    (folder / "generation_config.json").unlink()
+    assert expertd.from_pretrained(folder, mixtral[1]).generation_config.max_new_tokens == 5
+
+
+def test_layers_can_be_offloaded_to_disk(mixtral, tmp_path):
+    places = dict.fromkeys(["embed_tokens", "layers.0", "norm", "rotary_emb"], "cpu")
+    places = {f"model.{name}": place for name, place in (places | {"layers.1": "disk"}).items()}
+    options = {"device_map": places | {"lm_head": "cpu"}, "offload_folder": tmp_path}
+    model = expertd.from_pretrained(*mixtral, dtype=torch.float32, **options)
+    assert torch.equal(model(TOKENS).logits, load(*mixtral)(TOKENS).logits)
 
 
 def test_router_logits_are_refused_unless_only_the_checkpoint_asks(mixtral, tmp_path):
@@ -268,18 +223,6 @@ def test_calls_in_stream_order_give_the_bits_of_those_that_wait_and_raise_their_
                 assert torch.equal(model(tokens).logits, logits)
     with pytest.raises(expertd.UnavailableError):
         model(inputs[0])
-
-
-def test_experts_that_the_fingerprint_does_not_cover_are_refused(mixtral, tmp_path):
-    folder, target = mixtral
-    with pytest.raises(ValueError, match="variant"):
-        load(folder, target, variant="tuned")
-    shutil.copytree(folder, tmp_path / "tuned")
-    edit_config(
-        tmp_path / "tuned", expertd_fingerprint=expertd.Client(target).describe().fingerprint
-    )
-    with pytest.raises(ValueError, match="marked as stripped, but holds"):
-        load(tmp_path / "tuned", target)
 
 
 def test_deleting_a_model_frees_its_weights_at_once(mixtral):

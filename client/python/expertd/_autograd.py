@@ -38,7 +38,7 @@ def gradient_sources(values: Iterable[Any], out: Any) -> list[Tensor]:
         for value in values:
             if value is not None and getattr(value, "requires_grad", False):
                 sources.append(value)
-    # Even under no_grad, since its history would no longer be that of its values.
+    # Even under no_grad: the call overwrites `out`, so its recorded history becomes false.
     if out is not None and getattr(out, "requires_grad", False):
         sources.append(out)
     return sources
@@ -47,7 +47,7 @@ def gradient_sources(values: Iterable[Any], out: Any) -> list[Tensor]:
 def _refuse_transformed(value: Tensor) -> None:
     if torch._C._functorch.is_functorch_wrapped_tensor(value):
         raise NotImplementedError(f"{_NO_GRADIENTS}, and supports no transform of torch.func")
-    if forward_ad.unpack_dual(value).tangent is not None:
+    if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError(f"{_NO_GRADIENTS}, in forward mode either")
 
 
@@ -56,6 +56,6 @@ def is_leaf_or_its_view(tensor: Tensor) -> bool:
 
 
 def refuse_backward(result: Tensor, sources: Sequence[Tensor]) -> None:
-    # The mode that counts is the one in which the call began.
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    # Gradients were enabled when the call began, even if they are not by the time of `wait`.
+    with torch.inference_mode(False), torch.enable_grad():
         _NoBackward.apply(result, *sources)  # type: ignore[no-untyped-call]

@@ -1,15 +1,12 @@
-"""Calls that take their turn in a CUDA stream, while Python goes on to launch what follows them.
+"""Calls that are enqueued in a CUDA stream, so that Python can go on launching kernels.
 
-Decoding in transformers is bound by Python, so a call that made it wait would add its whole time to
+Decoding in transformers is bound by Python, so a blocking call would add its whole round trip to
 each layer.
 """
 
 import contextvars
 import ctypes
 import functools
-import inspect
-import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +15,7 @@ from . import _native
 from ._client import Client
 from ._torch_buffers import TENSORS
 
-# A call's pinned memory is held until its scope ends. Larger calls gain little, and wait.
+# A call's pinned memory is held until its scope ends. Larger calls gain little, so they block.
 _MOST_BYTES = 1 << 20
 
 
@@ -29,8 +26,8 @@ def _launch_host_function() -> int:
     return address
 
 
-class _Scope:
-    """Lets `forward` return early. At its end it waits for those calls, and raises their error."""
+class Scope:
+    """Inside it, `forward` only enqueues. Leaving it waits for the calls and raises any error."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> None:
@@ -46,20 +43,7 @@ class _Scope:
         self.calls.finish()
 
 
-_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
-
-
-def overlap_calls_in(module: torch.nn.Module) -> None:
-    """Makes each forward pass of `module` a scope."""
-    # Weakly, or the weights would outlive `del model` until a garbage collection.
-    own_class, owner = type(module), weakref.ref(module)
-
-    def in_a_scope(*args: Any, **kwargs: Any) -> Any:
-        with _Scope():
-            return own_class.forward(owner(), *args, **kwargs)
-
-    in_a_scope.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-    module.forward = in_a_scope
+_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
 def forward(client: Client, layer: int, x: Tensor, router_input: Tensor | None) -> Tensor:

@@ -27,6 +27,12 @@ def _pinned(name: str, like: torch.Tensor, dtype: torch.dtype, shape: Sequence[i
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def _refuse_tracing() -> None:
+    # A trace would record the allocation of the output, and nothing that fills it.
+    if torch._C._is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record a call to expertd")
+
+
 class Tensors(Kind):
     def __init__(self) -> None:
         super().__init__({getattr(torch, code.name): code for code in DType})
@@ -47,6 +53,7 @@ class Tensors(Kind):
 
     def make(self, like: torch.Tensor, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
         code = self.code_of("output_dtype", dtype)
+        _refuse_tracing()
         if not like.is_cpu:
             host = _pinned("out", like, dtype, shape or like.shape)
         elif shape is None and dtype is like.dtype and like.is_contiguous():
@@ -58,6 +65,7 @@ class Tensors(Kind):
     def adopt(self, out: torch.Tensor) -> Buffer:
         if (out.requires_grad and _autograd.is_leaf_or_its_view(out)) or not out.is_contiguous():
             raise InvalidArgumentError("out: expected a contiguous tensor that needs no gradient")
+        _refuse_tracing()
         # Autograd cannot see a write through the address, and may have saved the old values.
         torch.autograd.graph.increment_version(out)
         return self.read("out", out) if out.is_cpu else self.make(out, out.dtype)

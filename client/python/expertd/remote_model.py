@@ -1,35 +1,18 @@
 """Loads a transformers model whose MoE blocks run on expertd servers."""
 
 import copy
+import dataclasses
 import os
-import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import safetensors
 import torch
-import transformers
-from transformers.quantizers.auto import AutoHfQuantizer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from . import _checkpoint
+from ._checkpoint_files import WEIGHTS_KEY, CheckpointFiles
 from ._client import Client
-from ._remote_blocks import local_blocks, make_remote
-
-_HUB_OPTIONS = {
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-}
-# A config has these too, but as arguments they are for the loader.
-_LOADER_OPTIONS = {"dtype", "torch_dtype", "quantization_config"}
-_QUANTIZED = ("F8", "F4", "U8", "I8", "I32")
+from ._identity import check_servers, identify
+from ._transformers import adapters, blocks, configs, hub, saving, weights
 
 
 def from_pretrained(
@@ -38,174 +21,86 @@ def from_pretrained(
     """The model of a whole or a stripped checkpoint, with its MoE blocks on the servers.
 
     `target` is HOST:PORT[,HOST:PORT...] or a Client, and `kwargs` are those of transformers'
-    `from_pretrained`. Raises expertd.Error or ValueError unless the servers hold all of this
-    checkpoint's experts.
+    `from_pretrained`. Raises expertd.Error or ValueError unless the servers hold exactly this
+    checkpoint's MoE weights.
     """
-    name = os.fspath(name_or_path)
-    hub = {key: value for key, value in kwargs.items() if key in _HUB_OPTIONS}
-    saved, config = _configs(name, hub, kwargs)
-    _refuse_other_weights(config, kwargs)
-    model_class = _model_class(config)
-    folder, files = _download(name, hub)
-    kwargs.pop("force_download", None)  # Once is enough.
-    fingerprint = getattr(saved, _checkpoint.STRIPPED_KEY, None)
-    held: Collection[str] = ()
-    if fingerprint is None:
-        fingerprint, _ = _checkpoint.identify(str(folder))
-        held, _ = _checkpoint.block_tensors(str(folder))
-    # So that save_pretrained writes a stripped checkpoint.
-    setattr(config, _checkpoint.STRIPPED_KEY, fingerprint)
-    _settle_quantization(config, files, held)
-    client = Client(target, fingerprint=fingerprint) if isinstance(target, str) else target
+    hub_options = {key: kwargs.pop(key) for key in hub.OPTIONS if key in kwargs}
+    adapter_options = kwargs.pop("adapter_kwargs", None) or {}
+    adapter_name = kwargs.pop("adapter_name", None)
+    wants_report = kwargs.pop("output_loading_info", False)
+    kwargs.pop("trust_remote_code", None)  # A checkpoint's own code is never run.
+    _refuse_other_weights(kwargs)
+
+    adapter, name = adapters.find_adapter(os.fspath(name_or_path), hub_options, adapter_options)
+    files = CheckpointFiles.find(hub.download(name, hub_options))
+    config = configs.take_config(files.folder, hub_options, kwargs)
+    if vars(config).pop(WEIGHTS_KEY, None) not in (None, files.config.get(WEIGHTS_KEY)):
+        _refuse_other_weights({WEIGHTS_KEY: True})
+    model, report = _load(name, files, config, target, kwargs)
+    files.check_unchanged()
+
+    adapters.guard_against_adapters(model)
+    if adapter is not None:
+        model.load_adapter(adapter, adapter_name, adapter_kwargs=hub_options | adapter_options)
+    return (model, report) if wants_report else model
+
+
+def _refuse_other_weights(options: dict[str, Any]) -> None:
+    """With these, transformers would load weights that the digests do not cover."""
+    others = ("gguf_file", "key_mapping", "state_dict", "variant", WEIGHTS_KEY)
+    given = [option for option in others if options.get(option)]
+    if options.get("use_safetensors") is False:
+        given.append("use_safetensors=False")
+    if given:
+        raise ValueError(f"{given[0]}: servers read only a checkpoint's default safetensors")
+
+
+def _load(
+    name: str, files: CheckpointFiles, config: Any, target: str | Client, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on its weights."""
+    identity = identify(files)
+    config.name_or_path = name
+    setattr(config, _checkpoint.STRIPPED_KEY, identity.fingerprint)
+    weights.forget_quantization(config, kwargs)
+    with weights.open_tensors(files, use_mmap=not kwargs.get("disable_mmap")) as stored:
+        tensors = {key: stored[key] for key in stored if key not in identity.moe_tensors}
+        model_class = configs.model_class(config, tensors)
+        with torch.device("meta"):
+            skeleton = model_class(copy.deepcopy(config))
+        own = weights.caller_weights(skeleton, files, tensors)
+
+        client = target
+        if not isinstance(client, Client):
+            client = Client(client, fingerprint=identity.fingerprint, digests=identity.digests)
+        layers = [block.layer for block in blocks.local_blocks(skeleton)]
+        info = check_servers(client, identity, config.to_json_string(), layers)
+
+        def prepare(model: Any) -> None:
+            model.name_or_path = model.config.name_or_path = name
+            blocks.make_remote(model, client, info.family)
+
+        config.dtype = config.dtype or weights.usual_dtype(tensors)
+        if kwargs.get("generation_config") is None:
+            kwargs["generation_config"] = configs.generation_config(files.folder)
+        model, report = weights.load(_loader(model_class, prepare), config, own, kwargs)
+    # Where the checkpoint recorded no digests, those of the servers that it ran with are saved.
+    digests = identity.digests or info.digests
+    saving.save_as_stripped(model, dataclasses.replace(identity, digests=digests))
+    return model, report
+
+
+def _loader(model_class: Any, prepare: Callable[[Any], None]) -> Any:
+    """A class whose `from_pretrained` returns a plain `model_class`.
+
+    transformers builds the model on the meta device, and then loads its weights. This class calls
+    `prepare` between the two.
+    """
 
     def build(_: type, config: Any, **options: Any) -> Any:
         model = model_class(config, **options)
-        _check_blocks(model, model_class(saved))
-        layers = [layer for layer, *_ in local_blocks(model)]
-        if not held:
-            _refuse_experts(files, layers)
-        family = _check_servers(client, fingerprint, layers)
-        model._keys_to_ignore_on_load_unexpected |= make_remote(model, client, family)
-        for entry in (model, model.get_decoder()):
-            entry.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+        prepare(model)
         return model
 
-    # transformers builds a model on the meta device, and then reads only the tensors that it has a
-    # place for. This class steps in between the two, and what it builds is a plain `model_class`.
     members = {"__new__": build, "__module__": model_class.__module__}
-    loader: Any = type(model_class.__name__, (model_class,), members)
-    return loader.from_pretrained(name, config=config, **kwargs)
-
-
-def _refuse_other_weights(config: Any, kwargs: dict[str, Any]) -> None:
-    """With these, transformers would load files that the fingerprint does not cover."""
-    for option, given in {
-        "variant": kwargs.get("variant"),
-        "gguf_file": kwargs.get("gguf_file"),
-        "use_safetensors=False": kwargs.get("use_safetensors") is False,
-        "transformers_weights": getattr(config, "transformers_weights", None),
-    }.items():
-        if given:
-            raise ValueError(f"{option}: servers read only a checkpoint's default safetensors")
-
-
-def _refuse_experts(files: list[str], layers: list[int]) -> None:
-    """A recorded fingerprint says nothing about experts that were saved beside it later."""
-    experts = re.compile(
-        rf"\blayers\.({'|'.join(map(str, layers))})\.(\w+\.)?(experts|input_linear)\."
-    )
-    for name, _ in _tensors(files):
-        if experts.search(name) and "mtp" not in name:
-            raise ValueError(
-                f"the checkpoint is marked as stripped, but holds {name}; remove "
-                f"{_checkpoint.STRIPPED_KEY} from its config.json"
-            )
-
-
-def _configs(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The checkpoint's config, and the one to load with. Takes what it uses out of `kwargs`."""
-    given = kwargs.pop("config", None)
-    asked = kwargs.get("output_router_logits")
-    if isinstance(given, transformers.PreTrainedConfig):
-        saved, config = type(given).from_pretrained(name, **hub), copy.deepcopy(given)
-    else:
-        saved = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
-        keys = [key for key in kwargs if key not in _LOADER_OPTIONS and hasattr(saved, key)]
-        changes = {key: kwargs.pop(key) for key in keys}
-        config = type(saved).from_pretrained(given or name, **hub, **changes)
-    # Some fine-tunes are published with this left on. It adds only the routers' training loss.
-    if getattr(saved.get_text_config(), "output_router_logits", False) and not asked:
-        config.get_text_config().output_router_logits = False
-    return saved, config
-
-
-def _model_class(config: Any) -> Any:
-    for classes in (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-    ):
-        if type(config) in classes:
-            return classes[type(config)]
-    raise ValueError(f"transformers has no language model of the type '{config.model_type}'")
-
-
-def _download(name: str, hub: dict[str, Any]) -> tuple[Path, list[str]]:
-    """The checkpoint's local folder, and its files of weights."""
-
-    def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-
-    if single := find(SAFE_WEIGHTS_NAME):
-        return Path(single).parent, [single]
-    if index := find(SAFE_WEIGHTS_INDEX_NAME):
-        return Path(index).parent, get_checkpoint_shard_files(name, index, **hub)[0]  # type: ignore[no-untyped-call]
-    raise OSError(f"{name} holds neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
-
-
-def _tensors(files: list[str]) -> Iterator[tuple[str, str]]:
-    """Each one's name and dtype."""
-    for path in files:
-        with safetensors.safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118, as it is no mapping
-                yield name, file.get_slice(name).get_dtype()
-
-
-def _settle_quantization(config: Any, files: list[str], held: Collection[str]) -> None:
-    """Where only the servers' tensors are quantised, the caller needs no quantiser."""
-    for part in (config, config.get_text_config()):
-        if not (method := getattr(part, "quantization_config", None)):
-            continue
-        quantized = {name for name, dtype in _tensors(files) if dtype.startswith(_QUANTIZED)}
-        if not (local := quantized.difference(held)):
-            del part.quantization_config
-        elif not AutoHfQuantizer.supports_quant_method(method):  # type: ignore[no-untyped-call]
-            raise ValueError(f"transformers cannot read the format of {min(local)}")
-
-
-def _check_blocks(model: torch.nn.Module, as_saved: torch.nn.Module) -> None:
-    """The servers would not follow a change of config that reaches a block."""
-
-    def outline(whole: torch.nn.Module) -> dict[str, object]:
-        facts: dict[str, object] = {}
-        for layer, owner, names in local_blocks(whole):
-            for name in names:
-                for path, part in getattr(owner, name).named_modules(prefix=f"{layer}.{name}"):
-                    facts[path] = type(part)
-                    for key, value in vars(part).items():
-                        if isinstance(value, int | float | str):
-                            facts[f"{path}.{key}"] = value
-        return facts
-
-    served = outline(as_saved)
-    for key, value in outline(model).items():
-        if served.get(key) != value:
-            raise ValueError(
-                f"the config makes layers.{key} {value}, but the servers run the checkpoint's "
-                f"own MoE blocks, in which it is {served.get(key)}"
-            )
-
-
-def _check_servers(client: Client, fingerprint: str, layers: list[int]) -> str:
-    """Gives the model's family."""
-    info = client.describe()
-    if info.fingerprint != fingerprint:
-        raise ValueError(
-            f"the servers hold another model: this checkpoint has the fingerprint {fingerprint}, "
-            f"and their {info.family} has {info.fingerprint}"
-        )
-    if missing := sorted(set(layers).difference(info.layers)):
-        raise ValueError(f"no ready server holds the layers {missing}")
-    if info.experts_held != info.num_experts:
-        raise ValueError(
-            f"the ready servers hold only {info.experts_held} of a layer's "
-            f"{info.num_experts} experts"
-        )
-    return info.family
-
-
-def _refuse_router_logits(model: Any, _: object, kwargs: dict[str, Any]) -> None:
-    wanted = kwargs.get("output_router_logits")
-    if wanted or (wanted is None and getattr(model.config, "output_router_logits", False)):
-        raise NotImplementedError(
-            "output_router_logits is not supported: the routers run on the expertd servers"
-        )
+    return type(model_class.__name__, (model_class,), members)

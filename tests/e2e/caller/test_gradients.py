@@ -135,3 +135,10 @@ def test_backward_to_the_router_input_of_gemma4_raises(device, tmp_path):
         _, weights, ids = layer.router(router_input)
         with refused():
             (router_input + layer.experts(x, ids, weights)).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_is_refused(client, x):
+    for block in (lambda x: client.forward(0, x), lambda x: client.forward(0, x, out=x.clone())):
+        with pytest.raises(NotImplementedError, match="cannot record"):
+            torch.jit.trace(block, x)

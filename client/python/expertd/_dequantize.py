@@ -1,0 +1,140 @@
+"""Decodes the quantised tensors that stay with the caller, such as FP8 attention: code * scale.
+
+As on the servers, the tensors' dtypes and shapes decide the format. A config supplies only the
+size of a block of scales.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A tensor in a file that has not been read yet: a slice object of safetensors.
+Stored = Any
+
+# What follows a weight's name in the name of its MXFP4 codes.
+PACKED_SUFFIX = "_packed"
+
+_FP8 = {"F8_E4M3", "F8_E5M2"}
+_FLOAT_SCALES = {"F32", "BF16", "F16", "F64"}
+_EXPONENT_SCALES = {"F8_E8M0", "U8"}
+_USUAL_BLOCK = (128, 128)
+_MICROSCALING_BLOCK = (1, 32)
+_E2M1_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+class UnknownFormatError(ValueError):
+    """A tensor that cannot be decoded faithfully. The message names it."""
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """A weight that is decoded when it is read. It has the interface of a Stored."""
+
+    codes: Stored
+    scales: Stored
+    shape: list[int]
+    block: list[int]  # Along each dimension, how many codes share a scale. The last may be short.
+    sources: tuple[str, ...]  # The names of the tensors that it replaces.
+
+    def get_shape(self) -> list[int]:
+        return self.shape
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+    def __getitem__(self, index: Any) -> Tensor:
+        codes, scales = self.codes[...], self.scales[...]
+        values = _unpack_mxfp4(codes) if codes.dtype == torch.uint8 else codes.float()
+        if self.scales.get_dtype() in _EXPONENT_SCALES:
+            scales = scales.view(torch.float8_e8m0fnu)
+        scales = scales.float().reshape(_grid(self.shape, self.block))
+        for dim, (size, side) in enumerate(zip(self.shape, self.block, strict=True)):
+            if 1 < side < size:
+                scales = scales.repeat_interleave(side, dim).narrow(dim, 0, size)
+        return values.mul_(scales)[index]
+
+
+def _unpack_mxfp4(packed: Tensor) -> Tensor:
+    """Each byte holds two E2M1 codes, with the first in its low half."""
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=packed.device, dtype=torch.float32)
+    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def declared_blocks(config: object) -> Iterator[tuple[int, int]]:
+    """The sizes of blocks of scales, anywhere in a quantiser's JSON config."""
+    if not isinstance(config, dict):
+        return
+    for key, value in config.items():
+        match key, value:
+            case "weight_block_size" | "block_structure", [int(rows), int(columns)]:
+                yield rows, columns
+            case "group_size", int(columns):
+                yield 1, columns
+            case "input_activations" | "output_activations" | "kv_cache_scheme", _:
+                pass
+            case _:
+                yield from declared_blocks(value)
+
+
+def dequantized(
+    name: str, tensors: Mapping[str, Stored], blocks: Sequence[tuple[int, int]]
+) -> Dequantized:
+    """The weight whose codes are `tensors[name]`, given the config's `declared_blocks`."""
+    codes, weight = tensors[name], name.removesuffix(PACKED_SUFFIX)
+    dtype, shape = codes.get_dtype(), codes.get_shape()
+    is_mxfp4 = dtype == "U8" and name != weight and len(shape) == 2
+    if dtype not in _FP8 and not is_mxfp4:
+        raise UnknownFormatError(f"{name} holds {dtype} codes, which are neither FP8 nor MXFP4")
+
+    module = weight.rpartition(".")[0]
+    candidates = [f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"]
+    scale_name = next(filter(tensors.__contains__, candidates), None)
+    if scale_name is None:
+        raise UnknownFormatError(f"{name} holds {dtype} codes, but {weight}_scale is missing")
+    scales = tensors[scale_name]
+    are_exponents = scales.get_dtype() in _EXPONENT_SCALES
+    if not are_exponents and (is_mxfp4 or scales.get_dtype() not in _FLOAT_SCALES):
+        raise UnknownFormatError(f"{name} has scales of the unexpected type {scales.get_dtype()}")
+
+    usual = [_USUAL_BLOCK, _MICROSCALING_BLOCK] if are_exponents else [_USUAL_BLOCK]
+    if is_mxfp4:
+        shape, blocks, usual = [shape[0], 2 * shape[1]], [], [_MICROSCALING_BLOCK]
+    fitting = _fitting_blocks(shape, scales.get_shape(), blocks)
+    fitting = fitting or _fitting_blocks(shape, scales.get_shape(), usual)
+    if len(fitting) != 1:
+        raise UnknownFormatError(
+            f"{scale_name} has the shape {scales.get_shape()} for a weight of {shape}, and the "
+            "config gives no single block size that explains it"
+        )
+    sources: tuple[str, ...] = (name, scale_name)
+    # Some tools save a zero point even when the quantisation is symmetric.
+    if (zeros := f"{weight}_zero_point") in tensors and not tensors[zeros][...].float().any():
+        sources += (zeros,)
+    return Dequantized(codes, scales, shape, list(fitting.pop()), sources)
+
+
+def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:
+    return [-(-size // side) for size, side in zip(shape, block, strict=True)]
+
+
+def _fitting_blocks(
+    shape: list[int], grid: list[int], blocks: Sequence[tuple[int, int]]
+) -> set[tuple[int, ...]]:
+    """The distinct ways in which `blocks` divide a weight of `shape` into `grid` scales."""
+    if len(shape) == 2 and len(grid) == 4 and grid[1] == grid[3] == 1:
+        grid = grid[::2]  # ModelOpt keeps a dimension of 1 for each side of a block.
+    if set(grid) <= {1}:
+        return {tuple(shape)}
+    if grid == shape[:1] or grid == shape[:1] + [1] * (len(shape) - 1):
+        return {(1, *shape[1:])}
+    if len(shape) != 2:
+        return set()
+    return {
+        tuple(map(min, block, shape))
+        for block in blocks
+        if min(block) > 0 and _grid(shape, block) == grid
+    }

@@ -1,0 +1,73 @@
+"""A checkpoint's config and model class, from transformers' own code alone."""
+
+import copy
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from .._checkpoint_files import CONFIG
+
+# Families that transformers implements under another name.
+_MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+# A config has these too, but as arguments they are for the loader.
+_LOADER_OPTIONS = {"dtype", "torch_dtype", "quantization_config"}
+
+
+def take_config(folder: Path, hub_options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """The config to load with. Removes the arguments that it applies from `kwargs`."""
+    given = kwargs.pop("config", None)
+    wants_router_logits = kwargs.get("output_router_logits")
+    saved = _read(folder)
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+    else:
+        keys = [key for key in kwargs if key not in _LOADER_OPTIONS and hasattr(saved, key)]
+        changes = {key: kwargs.pop(key) for key in keys}
+        config = _read(given, **hub_options, **changes) if given else _read(folder, **changes)
+    # Some fine-tunes are published with this left on. It adds only the routers' training loss.
+    if getattr(saved.get_text_config(), "output_router_logits", False) and not wants_router_logits:
+        config.get_text_config().output_router_logits = False
+    return config
+
+
+def _read(name: str | Path, **kwargs: Any) -> Any:
+    """As AutoConfig.from_pretrained, but it ignores `auto_map`."""
+    fields, changes = transformers.PreTrainedConfig.get_config_dict(name, **kwargs)
+    model_type = fields.get("model_type", "")
+    model_type = _MODEL_TYPE_ALIASES.get(model_type, model_type)
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers has no model of the type '{model_type}', and expertd never runs a "
+            "checkpoint's own code"
+        )
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    return config_class.from_dict(fields | {"model_type": model_type}, **changes)
+
+
+def model_class(config: Any, tensor_names: Collection[str]) -> Any:
+    """The language model's, unless the checkpoint was saved from a class without its head."""
+    has_head = any("lm_head." in name for name in tensor_names)
+    if not has_head and not getattr(config, "tie_word_embeddings", False):
+        for name in config.architectures or ():
+            saved_class = getattr(transformers, name, None)
+            if getattr(saved_class, "config_class", None) is type(config):
+                return saved_class
+    for classes in (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    ):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"transformers has no language model of the type '{config.model_type}'")
+
+
+def generation_config(folder: Path) -> Any:
+    """The one that transformers would load."""
+    if (folder / GENERATION_CONFIG_NAME).exists():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return transformers.GenerationConfig.from_pretrained(
+        folder, config_file_name=CONFIG, _from_model_config=True
+    )

@@ -30,6 +30,11 @@ absl::StatusOr<OpenedDevice> OpenDevice(const std::string& name, int cpu_threads
   absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu();
   if (gpu.ok()) return OpenedDevice{.backend = *std::move(gpu)};
   if (name == "cuda") return About("cannot use a GPU", gpu.status());
+  if (!absl::IsNotFound(gpu.status())) {
+    return absl::Status(gpu.status().code(),
+                        absl::StrCat("cannot use the GPU: ", gpu.status().message(),
+                                     "; pass --device=cpu to run without it"));
+  }
   return OpenedDevice{.backend = cpu::CreateCpuBackend(cpu_threads),
                       .why_no_gpu = std::string(gpu.status().message())};
 }

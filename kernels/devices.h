@@ -15,6 +15,7 @@ struct OpenedDevice {
 };
 
 // `name` is "cuda", "cpu", or "auto" for a supported GPU if there is one, and otherwise the CPU.
+// A GPU that is present but unusable is an error, since the CPU is far slower and gives other bits.
 absl::StatusOr<OpenedDevice> OpenDevice(const std::string& name, int cpu_threads = 0);
 
 }  // namespace expertd

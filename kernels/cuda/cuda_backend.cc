@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/cuda/find_gpu.h"
+
 namespace expertd::gpu {
 namespace {
 
@@ -21,18 +23,11 @@ std::int64_t BytesOf(const Arguments&... arguments) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaBackend>> CudaBackend::Create() {
-  int driver_version = 0;
-  cudaDriverGetVersion(&driver_version);
-  if (driver_version == 0) return absl::NotFoundError("no NVIDIA driver is installed");
+  EXPERTD_RETURN_IF_ERROR(FindGpu());
   cudaDeviceProp properties = {};
-  EXPERTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, 0), "to find a GPU"));
-  const std::string name = properties.name;
-  if (properties.major != 9) {
-    return absl::NotFoundError(absl::StrCat(name, " has compute capability ", properties.major, ".",
-                                            properties.minor, "; the kernels need 9.0 (Hopper)"));
-  }
+  EXPERTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, 0), "to open the GPU"));
   std::unique_ptr<CudaBackend> backend(new CudaBackend());
-  backend->name_ = name;
+  backend->name_ = properties.name;
   backend->sm_count_ = properties.multiProcessorCount;
   EXPERTD_ASSIGN_OR_RETURN(backend->stream_, CreateStream());
   return backend;

@@ -18,7 +18,7 @@ namespace expertd::gpu {
 
 class CudaBackend final : public Backend {
  public:
-  // Takes the first visible GPU, or says why it cannot.
+  // Takes the first visible GPU, or says why it cannot: NotFound only if there is no supported one.
   static absl::StatusOr<std::unique_ptr<CudaBackend>> Create();
 
   std::string device() const override { return "cuda: " + name_; }

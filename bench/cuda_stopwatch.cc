@@ -24,6 +24,8 @@ class CudaStopwatch final : public Stopwatch {
     Call& call = calls_.emplace_back(Call{.batch = batch});
     EXPERTD_ASSIGN_OR_RETURN(call.x, gpu::AllocateDevice(bytes, stream_));
     EXPERTD_ASSIGN_OR_RETURN(call.output, gpu::AllocateDevice(bytes, stream_));
+    EXPERTD_ASSIGN_OR_RETURN(call.row_scales,
+                             gpu::AllocateDevice(batch.tokens() * SizeOf(DType::kF32), stream_));
     EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Ingest());
     Segment& segment = call.batch.segments.front();
     expected_ = timed_ == Timed::kTopK ? segment.ids : segment.output;
@@ -44,12 +46,14 @@ class CudaStopwatch final : public Stopwatch {
   struct Call {
     Batch batch;
     gpu::DeviceMemory x;
+    gpu::DeviceMemory row_scales;
     gpu::DeviceMemory output;
   };
 
   gpu::Pipeline PipelineOf(const Call& call) const {
     gpu::Pipeline pipeline = backend_.PipelineFor(call.batch);
     pipeline.input().data = call.x.get();
+    pipeline.input().row_scales = reinterpret_cast<float*>(call.row_scales.get());
     return pipeline;
   }
 

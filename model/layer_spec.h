@@ -77,7 +77,8 @@ struct LayerSpec {
   bool gain_before_output_norm = false;
   int shared_width = 0;       // S, or 0 for no shared expert.
   bool shared_gated = false;  // Whether its output is multiplied by sigmoid(w . x).
-  // BF16 or F16. Inputs, plain weights, activations and each product's output are rounded to it.
+  // BF16 or F16. Inputs and plain weights are rounded to it, an F16 input as a row with a scale
+  // (kernels/row_scale.h).
   DType compute_type = DType::kBF16;
   // The type that holds the router's weights exactly. They are never rounded, since a small error
   // in a logit can choose another expert.
@@ -86,6 +87,10 @@ struct LayerSpec {
   // The type that holds the router's weights exactly once they include the gain of its norm.
   constexpr DType held_router_type() const {
     return router.input_norm.has_gain || router_type != compute_type ? DType::kF32 : compute_type;
+  }
+  // The type that each GEMM's output is rounded to. F16 itself would overflow at 65,504.
+  constexpr DType intermediate_type() const {
+    return compute_type == DType::kF16 ? DType::kF32 : compute_type;
   }
   constexpr int routed_size() const { return latent_size > 0 ? latent_size : hidden_size; }  // D
 };

@@ -12,6 +12,7 @@ endfunction()
 # Weights, from the files to the kernels.
 add_tests(expertd_layer_tests
   kernels/accuracy_test.cc
+  kernels/f16_range_test.cc
   kernels/formats_test.cc
   kernels/invariance_test.cc
   kernels/large_test.cc

@@ -12,6 +12,7 @@
 #include "kernels/activation.h"
 #include "kernels/cpu/products.h"
 #include "kernels/cpu/routing.h"
+#include "kernels/row_scale.h"
 #include "tensor/dtype.h"
 
 namespace expertd::cpu {
@@ -75,6 +76,14 @@ float InverseRms(std::span<const float> row, const Norm& norm) {
 
 void ReadRow(const Rows& rows, std::int64_t token, std::span<float> out) {
   Convert(rows.dtype, rows.Row(token), DType::kF32, out.data(), std::ssize(out));
+}
+
+void RoundInput(DType compute_type, std::span<float> row) {
+  if (compute_type == DType::kBF16) return RoundTo(compute_type, row);
+  const RowScale scale = RowScale::Of(row);
+  for (float& value : row) value *= scale.inverse;
+  RoundTo(compute_type, row);
+  for (float& value : row) value *= scale.value;
 }
 
 class CpuBackend final : public Backend {
@@ -195,11 +204,11 @@ class CpuBackend final : public Backend {
       for (std::size_t i = 0; i < x.size() && segment.input_scales; ++i) {
         x[i] *= segment.input_scales.Row<float>(index)[i / kFp8Group];
       }
-      RoundTo(spec().compute_type, x);
+      RoundInput(spec().compute_type, x);
       if (kind_.has_logits()) ReadRow(segment.logits, index, scratch_.logits[t]);
       if (!segment.router_input) return;
       ReadRow(segment.router_input, index, scratch_.r[t]);
-      RoundTo(spec().compute_type, scratch_.r[t]);
+      RoundInput(spec().compute_type, scratch_.r[t]);
     });
   }
 
@@ -249,7 +258,7 @@ class CpuBackend final : public Backend {
             first_row,
             input,
             output,
-            spec().compute_type,
+            spec().intermediate_type(),
             IsActivated(product) ? &spec().activation : nullptr};
   }
 
@@ -278,7 +287,7 @@ class CpuBackend final : public Backend {
       const float factor = InverseRms(v, spec().latent_norm);
       for (float& value : v) value *= factor;
       MultiplyBy(v, (*layer_)[Role::kLatentGain]);
-      RoundTo(spec().compute_type, v);
+      RoundTo(spec().intermediate_type(), v);
     });
   }
 
@@ -306,7 +315,7 @@ class CpuBackend final : public Backend {
         for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += weight * y[i];
       }
       if (!gain_first) MultiplyBy(sum, gain);
-      if (spec().latent_size > 0 && !kind_.routed_only) RoundTo(spec().compute_type, sum);
+      if (spec().latent_size > 0 && !kind_.routed_only) RoundTo(spec().intermediate_type(), sum);
     });
   }
 

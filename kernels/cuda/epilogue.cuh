@@ -40,19 +40,32 @@ class Epilogue {
     }
   }
 
+  // Before the main loop, for F16 inputs. Lane l takes the scales of rows l, l + 32 and so on.
+  EXPERTD_INLINE void LoadRowScales(const int* token_of_row) {
+    if (rows_ == 0) return;
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int row = item_.first_row + min(i * kWarpSize + threadIdx.x % kWarpSize, rows_ - 1);
+      row_scales_[i] =
+          work_.input.row_scales[work_.routed && work_.activated ? token_of_row[row] : row];
+    }
+  }
+
   EXPERTD_INLINE int rows() const { return rows_; }
 
   // An item at the end of a matrix can lack its second pair.
   EXPERTD_INLINE bool has_outputs() const { return first_block_ < 2 * item_.pairs; }
 
   EXPERTD_INLINE void Finish(const Activation& activation, const float* weight_of_row) {
+    if constexpr (std::is_same_v<Element, __half>) ApplyRowScales();
     if (weight_of_row != nullptr) ApplyRowWeights(weight_of_row + item_.first_row);
     if (work_.shape.has_affine) ApplyAffine();
     if (work_.activated) ApplyActivation(activation);
   }
 
   EXPERTD_INLINE void Store() const {
-    work_.shape.gated ? StoreAs<Element, 1>() : StoreAs<Element, 2>();
+    using Stored = std::conditional_t<std::is_same_v<Element, __half>, float, Element>;
+    work_.shape.gated ? StoreAs<Stored, 1>() : StoreAs<Stored, 2>();
   }
 
   // Every multiplier must call it, outputs or not. Successive calls must alternate `maxima`.
@@ -63,6 +76,7 @@ class Epilogue {
 
  private:
   static constexpr bool kWide = kTile.tokens > 64;
+  static constexpr int kRowsPerLane = CeilDiv(kTile.tokens, kWarpSize);
 
   EXPERTD_INLINE static int own_row() { return threadIdx.x % 4 * 2; }
 
@@ -90,15 +104,26 @@ class Epilogue {
     });
   }
 
-  EXPERTD_INLINE void ApplyRowWeights(const float* weights) {
+  template <typename Factors>
+  EXPERTD_INLINE void MultiplyRows(const Factors& factor_of) {
     ForEachEight([&](int j) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const float weight = weights[min(8 * j + own_row() + c, rows_ - 1)];
+        const float factor = factor_of(j, c);
 #pragma unroll
-        for (int i = 0; i < 2 * kBlocks; ++i) sums_[i / 2].at[j][i % 2][c] *= weight;
+        for (int i = 0; i < 2 * kBlocks; ++i) sums_[i / 2].at[j][i % 2][c] *= factor;
       }
     });
+  }
+
+  EXPERTD_INLINE void ApplyRowScales() {
+    MultiplyRows([&](int j, int c) {
+      return __shfl_sync(kAllLanes, row_scales_[8 * j / kWarpSize], 8 * j + own_row() + c);
+    });
+  }
+
+  EXPERTD_INLINE void ApplyRowWeights(const float* weights) {
+    MultiplyRows([&](int j, int c) { return weights[min(8 * j + own_row() + c, rows_ - 1)]; });
   }
 
   EXPERTD_INLINE const Affine* AffineOf(int block, int half) const {
@@ -215,6 +240,7 @@ class Epilogue {
   int first_block_;
   Sums& sums_;
   Affine affine_[kBlocks][2] = {};
+  float row_scales_[kRowsPerLane] = {};
 };
 
 }  // namespace expertd::gpu

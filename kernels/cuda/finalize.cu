@@ -14,8 +14,9 @@ constexpr int kMostNormThreads = 512;  // With a norm, one block has the whole r
 // A thread has kRuns runs of the row, and reads kInFlight routes at a time.
 template <typename Element, bool kNorm, int kRuns>
 class TokenSum {
-  static constexpr int kInFlight = kRuns == 1 ? 8 : 2;
-  using Run = Packet<Element, kRun>;
+  static constexpr int kLoads = kRun * sizeof(Element) / sizeof(uint4);
+  static constexpr int kInFlight = (kRuns == 1 ? 8 : 2) / kLoads;
+  using Run = Packet<uint4, kLoads>;
 
  public:
   // Reads only what is older than the kernel before.
@@ -31,12 +32,12 @@ class TokenSum {
   __device__ void Write(const MappedRow& output) {
     const bool has_shared = sum_.shared.data != nullptr;
     const auto shared_run = [&](int r) { return Read(sum_.shared, has_shared ? token_ : -1, r); };
-    const uint4 first_shared = kNorm ? uint4{} : shared_run(0);
+    const Run first_shared = kNorm ? Run{} : shared_run(0);
     const float gate = sum_.gates ? sum_.gates[token_] : 1;
     FloatRun totals[kRuns] = {};
 #pragma unroll 1
     for (int first = 0; first < routes_; first += kInFlight) {
-      uint4 runs[kInFlight][kRuns];
+      Run runs[kInFlight][kRuns];
 #pragma unroll
       for (int i = 0; i < kInFlight * kRuns; ++i) {
         runs[i / kRuns][i % kRuns] =
@@ -65,18 +66,22 @@ class TokenSum {
   __device__ int left(int r) const { return sum_.rows.width - column(r); }
 
   // Zeros for a negative row, and past the end.
-  __device__ uint4 Read(const Matrix& matrix, std::int64_t row, int r) const {
-    const auto* runs = reinterpret_cast<const uint4*>(matrix.data);
-    return row < 0 || left(r) <= 0
-               ? uint4{}
-               : __ldcs(runs + (row * StrideOf(sum_.rows.width) + column(r)) / kRun);
+  __device__ Run Read(const Matrix& matrix, std::int64_t row, int r) const {
+    const auto* runs = reinterpret_cast<const Run*>(matrix.data);
+    Run run = {};
+    if (row < 0 || left(r) <= 0) return run;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      run.at[i] = __ldcs(&runs[(row * StrideOf(sum_.rows.width) + column(r)) / kRun].at[i]);
+    }
+    return run;
   }
 
-  __device__ static FloatRun Widen(const uint4& run) {
-    return reinterpret_cast<const Run&>(run).template As<float>();
+  __device__ static FloatRun Widen(const Run& run) {
+    return reinterpret_cast<const Packet<Element, kRun>&>(run).template As<float>();
   }
 
-  __device__ static void Add(float weight, const uint4& run, FloatRun& total) {
+  __device__ static void Add(float weight, const Run& run, FloatRun& total) {
     const FloatRun y = Widen(run);
 #pragma unroll
     for (int c = 0; c < kRun; ++c) total.at[c] = fmaf(weight, y.at[c], total.at[c]);
@@ -89,7 +94,7 @@ class TokenSum {
   }
 
   // Folds the inverse RMS of the routes from `first` on into their weights.
-  __device__ void Normalize(const uint4 (&runs)[kInFlight][kRuns], int first) {
+  __device__ void Normalize(const Run (&runs)[kInFlight][kRuns], int first) {
     __shared__ float squares[kMaxTopK][kMostNormThreads / kWarpSize + 1];
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
@@ -97,11 +102,15 @@ class TokenSum {
       float own = 0;
 #pragma unroll
       for (int r = 0; r < kRuns; ++r) {
-        // Magnitudes, or the compiler would keep these values for the sum, in twice the registers.
-        constexpr unsigned kNoSigns = 0x7FFF7FFF;
-        const uint4& run = runs[i][r];
-        FloatRun y =
-            Widen({run.x & kNoSigns, run.y & kNoSigns, run.z & kNoSigns, run.w & kNoSigns});
+        Run run = runs[i][r];
+        if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+          // Magnitudes, or the compiler would keep these values for the sum, in twice the
+          // registers.
+          constexpr unsigned kNoSigns = 0x7FFF7FFF;
+          uint4& bits = run.at[0];
+          bits = {bits.x & kNoSigns, bits.y & kNoSigns, bits.z & kNoSigns, bits.w & kNoSigns};
+        }
+        FloatRun y = Widen(run);
         MultiplyRun(y, Gain(r, pass_.spec.gain_before_output_norm));
         for (const float value : y.at) own = fmaf(value, value, own);
       }
@@ -181,8 +190,8 @@ void LaunchFor(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& c
 }  // namespace
 
 void LaunchFinalize(const Pass& pass, const Sum& sum, const RowMap& outputs, Chain& chain) {
-  (pass.spec.compute_type == DType::kF16 ? LaunchFor<__half>
-                                         : LaunchFor<__nv_bfloat16>)(pass, sum, outputs, chain);
+  const auto launch = sum.rows.dtype == DType::kF32 ? LaunchFor<float> : LaunchFor<__nv_bfloat16>;
+  launch(pass, sum, outputs, chain);
 }
 
 }  // namespace expertd::gpu

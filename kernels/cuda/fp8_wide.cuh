@@ -26,7 +26,8 @@ class Fp8WideMultiplier {
 
   template <typename Reader>
   EXPERTD_INLINE void Run(Reader& ring, const ProductWork& work, const Item& item,
-                          const Activation& activation, const float* weight_of_row) const {
+                          const Activation& activation, const float* weight_of_row,
+                          const int* /*token_of_row*/) const {
     if (first_token_ >= Uniform(item.rows)) return ring.Skip(work.shape.steps);
     Sums sums;
     Accumulate(ring, work.shape.steps, sums);

@@ -56,7 +56,7 @@ class CopyingGatherer {
     const int own_row = thread / 8;
     const int chunk = thread % 8;
     const int steps = work.shape.steps;
-    const int row_bytes = work.input.row_bytes();
+    const int row_bytes = StrideOf(work.input.width) * (IsFp8(kFormat) ? 1 : 2);
     std::uint32_t offsets[kTurns];
     std::uint32_t first_scales[kScaleTurns];
 #pragma unroll

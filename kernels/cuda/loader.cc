@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/row_scale.h"
+
 namespace expertd::gpu {
 namespace {
 
@@ -51,7 +53,7 @@ absl::Status Loader::WithStaging(const Pack& pack) {
   return Check(cudaEventRecord(staging.packed.get(), stream_), "to pack weights");
 }
 
-absl::Status Loader::LoadParameters(const Parameters& parameters, const DeviceLayer& layer) {
+absl::Status Loader::LoadParameters(const Parameters& parameters, DeviceLayer& layer) {
   for (const auto& [role, values] : parameters) {
     if (role == Role::kRouter) continue;
     EXPERTD_RETURN_IF_ERROR(Copy(layer[role], values.data(), values.size() * sizeof(float)));
@@ -59,7 +61,8 @@ absl::Status Loader::LoadParameters(const Parameters& parameters, const DeviceLa
   return WithStaging([&](Arena& arena, Chain& chain) {
     const std::vector<float>& values = parameters.at(Role::kRouter);
     auto* router = arena.Take<float>(std::ssize(values));
-    std::ranges::copy(values, router);
+    if (spec_.compute_type == DType::kF16) layer.router_scale = RowScale::Of(values).value;
+    std::ranges::transform(values, router, [&](float w) { return w / layer.router_scale; });
     LaunchPackRouter(spec_, router, layer.router, chain);
     return absl::OkStatus();
   });

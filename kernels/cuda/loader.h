@@ -20,7 +20,7 @@ class Loader {
   static absl::StatusOr<std::unique_ptr<Loader>> Create(const LayerSpec& spec, std::byte* workbench,
                                                         cudaStream_t stream);
 
-  absl::Status LoadParameters(const Parameters& parameters, const DeviceLayer& layer);
+  absl::Status LoadParameters(const Parameters& parameters, DeviceLayer& layer);
 
   // A matrix takes these in order, the first for each of its factors.
   absl::Status PackFactor(const WeightSource& source, const MatrixSlot& slot,

@@ -25,18 +25,32 @@ Scratch::Scratch(const Residency& residency, Arena& arena) {
   const std::int64_t slots = residency.budget.slots;
   const bool fp8 = std::ranges::any_of(
       residency.layers, [](const auto& layer) { return std::ranges::any_of(layer.second, IsFp8); });
+  const bool f16 = spec.compute_type == DType::kF16;
+  const auto take = [&](std::int64_t rows, int width, DType dtype) {
+    return Matrix{arena.Take(rows * StrideOf(width) * SizeOf(dtype)), width, dtype};
+  };
   const auto matrix = [&](std::int64_t rows, int width) {
-    return Matrix{arena.Take(2 * rows * StrideOf(width)), width};
+    return take(rows, width, f16 ? DType::kF32 : DType::kBF16);
+  };
+  const auto input = [&](std::int64_t rows, int width) {
+    Matrix taken = take(rows, width, spec.compute_type);
+    taken.row_scales = arena.Take<float>(f16 && width > 0 ? rows : 0);
+    return taken;
   };
   const auto operand = [&](std::int64_t rows, int width, bool both_at_once) {
     const Matrix plain = matrix(rows, width);
+    if (f16) return Operand{plain, input(rows, width)};
     const std::int64_t codes = fp8 ? rows * StrideOf(width) : 0;
     return Operand{plain,
-                   {both_at_once ? arena.Take(codes) : plain.data, width,
+                   {both_at_once ? arena.Take(codes) : plain.data, width, DType::kF8E4M3,
                     arena.Take<float>(codes / kFp8Group)}};
   };
-  x = operand(tokens, spec.hidden_size, true);
-  r = matrix(tokens, spec.router.separate_input ? spec.hidden_size : 0);
+  if (f16) {
+    x.plain = x.quantized = input(tokens, spec.hidden_size);
+  } else {
+    x = operand(tokens, spec.hidden_size, true);
+  }
+  r = input(tokens, spec.router.separate_input ? spec.hidden_size : 0);
   inverse_rms = arena.Take<float>(spec.router.input_norm.enabled ? tokens : 0);
   logits = arena.Take<float>(tokens * RouterShape(spec).rows);
   v = operand(tokens, spec.latent_size, true);

@@ -17,12 +17,13 @@ struct DeviceLayer {
   float* operator[](Role role) const { return parameters.at(static_cast<int>(role)); }
 
   std::byte* router;
+  float router_scale = 1;  // What the router's weights were divided by, to fit in F16.
   std::array<float*, kNumRoles> parameters = {};  // All but the router and its gain.
   PerProduct<PackedShape> shapes;
   PerProduct<HeldMatrix*> matrices;  // Tables on the device. The matrices lie outside the arena.
 };
 
-// Rows in the compute type, and room to quantise them if any product that takes them is FP8.
+// Rows as a product writes them, and room for them in FP8 or scaled F16 if a product takes that.
 struct Operand {
   Matrix plain;
   Matrix quantized;

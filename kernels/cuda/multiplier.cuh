@@ -26,11 +26,15 @@ class BlockMultiplier {
   // `weight_of_row` may be null.
   template <typename Reader>
   EXPERTD_INLINE void Run(Reader& ring, const ProductWork& work, const Item& item,
-                          const Activation& activation, const float* weight_of_row) {
+                          const Activation& activation, const float* weight_of_row,
+                          const int* token_of_row) {
     typename Finisher::Sums sums;
     Finisher epilogue(work, item, first_block_, sums);
     if (!kFp8 && !epilogue.has_outputs()) return ring.Skip(work.shape.steps);
     epilogue.Prefetch();
+    if constexpr (std::is_same_v<typename Weights::Element, __half>) {
+      epilogue.LoadRowScales(token_of_row);
+    }
     const auto accumulate = [&]<typename Loop>(Loop) EXPERTD_INLINE_LAMBDA {
       Accumulate<Loop, 8, kTile.tokens>(ring, epilogue.rows(), work.shape.steps, sums);
     };

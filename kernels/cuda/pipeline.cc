@@ -11,6 +11,7 @@ namespace {
 // Calls `launch` with one kind of the batch's rows, as many segments at a time as a RowMap holds.
 template <typename Launcher>
 void ForEachRowMap(const Batch& batch, Rows Segment::* which, const Launcher& launch) {
+  if (!(batch.segments.front().*which)) return;
   const int width = (batch.segments.front().*which).width;
   RowMap map = {.width = width, .stride = width};
   for (const Segment& segment : batch.segments) {
@@ -25,6 +26,14 @@ void ForEachRowMap(const Batch& batch, Rows Segment::* which, const Launcher& la
       map.num_parts = 0;
     }
   }
+}
+
+RowMap RowsOf(const Matrix& matrix, int count) {
+  return {.width = matrix.width,
+          .stride = StrideOf(matrix.width),
+          .end_token = count,
+          .num_parts = 1,
+          .parts = {{{.data = matrix.data, .dtype = matrix.dtype}}}};
 }
 
 }  // namespace
@@ -47,6 +56,7 @@ Pipeline::Pipeline(const Residency& residency, const DeviceLayer& layer, const S
             .selection_bias = layer[Role::kSelectionBias],
             .expert_scales = layer[Role::kExpertScales],
             .output_gain = layer[Role::kOutputGain]} {
+  pass_.spec.router.logit_scale *= layer.router_scale;
   const int slots = pass_.tokens * kind().top_k;
   // The router's choices are distinct, so no expert then gets more than one tile.
   const bool few = kind().given == Given::kNothing && pass_.tokens <= kFewTokens &&
@@ -62,19 +72,23 @@ Pipeline::Pipeline(const Residency& residency, const DeviceLayer& layer, const S
 
 absl::Status Pipeline::Ingest() {
   Chain chain = chain_;  // Of its own, so that Run's first kernel waits for all of it.
-  const auto gather = [&](Rows Segment::* which, void* target, DType dtype, int stride) {
-    if (!(batch_.segments.front().*which)) return;
-    ForEachRowMap(batch_, which,
-                  [&](const RowMap& map) { LaunchIngest(map, target, dtype, stride, chain); });
+  const auto gather = [&](Rows Segment::* which, const Matrix& target) {
+    ForEachRowMap(batch_, which, [&](const RowMap& map) {
+      if (f16()) return LaunchScaleRows(map, target, chain);
+      LaunchIngest(map, target.data, DType::kBF16, StrideOf(target.width), chain);
+    });
   };
-  gather(&Segment::input, input().data, spec().compute_type, StrideOf(input().width));
-  gather(&Segment::router_input, scratch_.r.data, spec().compute_type, StrideOf(scratch_.r.width));
-  gather(&Segment::logits, scratch_.logits, DType::kF32, pass_.router_shape.rows);
+  gather(&Segment::input, input());
+  gather(&Segment::router_input, scratch_.r);
+  ForEachRowMap(batch_, &Segment::logits, [&](const RowMap& map) {
+    LaunchIngest(map, scratch_.logits, DType::kF32, pass_.router_shape.rows, chain);
+  });
   return Check(chain.error, "to read the inputs");
 }
 
 absl::Status Pipeline::Run(const Routes& routes) {
   pass_.routes = routes;
+  if (f16()) scratch_.x.plain = scratch_.x.quantized;
   if (spec().latent_size == 0) {
     Prepare(scratch_.x, {Product::kUp, Product::kSharedUp});
   } else {
@@ -85,6 +99,7 @@ absl::Status Pipeline::Run(const Routes& routes) {
     Project(Product::kLatentIn, scratch_.x, scratch_.v.plain);
     const Norm norm = kind().routed_only ? Norm{} : spec().latent_norm;
     Prepare(scratch_.v, {Product::kUp}, {.norm = norm, .gain = layer_[Role::kLatentGain]});
+    if (!kind().routed_only) ScaleRows(scratch_.v, pass_.tokens);
   }
   RunExperts();
   Finalize();
@@ -113,11 +128,14 @@ void Pipeline::Prepare(const Operand& rows, std::initializer_list<Product> taker
     work.gate_weights = layer_[Role::kSharedWeight];
     work.gates = scratch_.gates;
   }
-  work.compute_type = spec().compute_type;
   work.rows = rows.plain;
   if (work.norm.enabled || work.gates != nullptr || work.quantized.data != nullptr) {
     LaunchRowWork(work, pass_.tokens, chain_);
   }
+}
+
+void Pipeline::ScaleRows(const Operand& rows, int count) {
+  if (f16()) LaunchScaleRows(RowsOf(rows.plain, count), rows.quantized, chain_);
 }
 
 void Pipeline::Route() {
@@ -176,14 +194,31 @@ void Pipeline::Project(Product product, const Operand& input, const Matrix& outp
 void Pipeline::RunExperts() {
   const Format format = FormatOf(Product::kUp);
   const Format shared_format = FormatOf(Product::kSharedUp);
-  const ProductWork up = WorkFor(Product::kUp, routed_input(), FormFor(Product::kDown, scratch_.h));
+  const auto output_for = [&](Product down, const Operand& h) {
+    return TakesFp8(down) ? h.quantized : h.plain;
+  };
+  const ProductWork up =
+      WorkFor(Product::kUp, routed_input(), output_for(Product::kDown, scratch_.h));
   const ProductWork down = WorkFor(Product::kDown, scratch_.h, scratch_.y);
-  if (!runs_[Product::kSharedUp]) return Multiply({up, down});
+  // An F16 row's scale depends on all of it, so the down items cannot start as its parts are done.
+  const int slots = pass_.tokens * kind().top_k;
+  if (!runs_[Product::kSharedUp]) {
+    if (!f16()) return Multiply({up, down});
+    Multiply({up});
+    ScaleRows(scratch_.h, slots);
+    return Multiply({down});
+  }
 
   const ProductWork shared_up =
-      WorkFor(Product::kSharedUp, scratch_.x, FormFor(Product::kSharedDown, scratch_.shared_h));
+      WorkFor(Product::kSharedUp, scratch_.x, output_for(Product::kSharedDown, scratch_.shared_h));
   const ProductWork shared_down =
       WorkFor(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
+  if (f16()) {
+    Multiply({shared_up, up});
+    ScaleRows(scratch_.shared_h, pass_.tokens);
+    ScaleRows(scratch_.h, slots);
+    return Multiply({shared_down, down});
+  }
   if (format == shared_format || (IsFp8(format) && IsFp8(shared_format))) {
     return Multiply({shared_up, up, shared_down, down});
   }
@@ -194,13 +229,8 @@ void Pipeline::RunExperts() {
 void Pipeline::Finalize() {
   Sum sum = {.rows = scratch_.y, .routed = true};
   if (runs_[Product::kLatentOut]) {
-    const Matrix& v = scratch_.v.plain;
-    const RowMap latent = {.width = v.width,
-                           .stride = StrideOf(v.width),
-                           .end_token = pass_.tokens,
-                           .num_parts = 1,
-                           .parts = {{{.data = v.data, .dtype = spec().compute_type}}}};
-    LaunchFinalize(pass_, sum, latent, chain_);
+    LaunchFinalize(pass_, sum, RowsOf(scratch_.v.plain, pass_.tokens), chain_);
+    ScaleRows(scratch_.v, pass_.tokens);
     Prepare(scratch_.v, {Product::kLatentOut});
     Project(Product::kLatentOut, scratch_.v, scratch_.projected);
     sum = {.rows = scratch_.projected};

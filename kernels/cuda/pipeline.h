@@ -15,7 +15,10 @@ class Pipeline {
            const Batch& batch, const Chain& chain);
 
   // The hidden states on the device. Another `data` may take the place of the scratch memory.
-  Matrix& input() { return (kind().routed_only ? routed_input() : scratch_.x).plain; }
+  Matrix& input() {
+    Operand& rows = kind().routed_only ? routed_input() : scratch_.x;
+    return f16() ? rows.quantized : rows.plain;
+  }
 
   // Gathers the segments' inputs.
   absl::Status Ingest();
@@ -32,17 +35,20 @@ class Pipeline {
  private:
   const LayerSpec& spec() const { return pass_.spec; }
   const BatchKind& kind() const { return pass_.kind; }
+  bool f16() const { return spec().compute_type == DType::kF16; }
   Format FormatOf(Product product) const { return layer_.shapes[product].format; }
   bool TakesFp8(Product product) const {
     return StoresFp8(FormatOf(product), TileOf(FormatOf(product), pass_.regime));
   }
   const Matrix& FormFor(Product product, const Operand& rows) const {
-    return TakesFp8(product) ? rows.quantized : rows.plain;
+    return f16() || TakesFp8(product) ? rows.quantized : rows.plain;
   }
   Operand& routed_input() { return spec().latent_size > 0 ? scratch_.v : scratch_.x; }
 
   // Adds quantisation to `work` if any of `takers` needs it, and launches it unless it is empty.
   void Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work = {});
+  // In an F16 layer, turns `count` F32 rows into a product's input.
+  void ScaleRows(const Operand& rows, int count);
   void Route();
   void RunExperts();
   void Project(Product product, const Operand& input, const Matrix& output);

@@ -218,13 +218,13 @@ struct ProductBlock {
     ReleaseNextKernel();  // Only now, so that the next kernel may read the plan at once.
     typename Ring::Reader reader(ring);
     Multiplier multiplier(multipliers_shared);
-    ForEachItem(list,
-                [&](const Item& item, const ProductWork& work, Cursor slot) EXPERTD_INLINE_LAMBDA {
-                  const bool weighted = work.routed && work.activated && pass.spec.weight_on_input;
-                  multiplier.Run(reader, work, item, pass.spec.activation,
-                                 weighted ? PlanOf(pass).weight_of_row : nullptr);
-                  item_stored[slot.index].Arrive();
-                });
+    ForEachItem(list, [&](const Item& item, const ProductWork& work,
+                          Cursor slot) EXPERTD_INLINE_LAMBDA {
+      const bool weighted = work.routed && work.activated && pass.spec.weight_on_input;
+      multiplier.Run(reader, work, item, pass.spec.activation,
+                     weighted ? PlanOf(pass).weight_of_row : nullptr, PlanOf(pass).token_of_row);
+      item_stored[slot.index].Arrive();
+    });
   }
 };
 

@@ -233,6 +233,10 @@ __device__ void StoreIf(bool wanted, void* global, const Value& value) {
     EXPERTD_STORE("b16 [%1], %2", "h"(reinterpret_cast<const std::uint16_t&>(value)));
   } else if constexpr (sizeof(Value) == 4) {
     EXPERTD_STORE("b32 [%1], %2", "r"(reinterpret_cast<const std::uint32_t&>(value)));
+  } else if constexpr (sizeof(Value) == 16) {
+    const uint4 words = reinterpret_cast<const uint4&>(value);
+    EXPERTD_STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words.x), "r"(words.y), "r"(words.z),
+                  "r"(words.w));
   } else {
     const uint2 words = reinterpret_cast<const uint2&>(value);
     static_assert(sizeof(Value) == sizeof words);

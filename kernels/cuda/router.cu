@@ -14,12 +14,18 @@ constexpr int kParts = 8;
 
 struct Operands {
   const std::byte* input;
+  const float* row_scales;
   const float* inverse_rms;
 };
 
+template <typename Element>
 __device__ float FactorOf(const Pass& pass, const Operands& operands, int token) {
   const bool normed = operands.inverse_rms != nullptr && token < pass.tokens;
-  return pass.spec.router.logit_scale * (normed ? operands.inverse_rms[token] : 1);
+  float factor = normed ? operands.inverse_rms[token] : 1;
+  if constexpr (std::is_same_v<Element, __half>) {
+    factor *= operands.row_scales[min(token, pass.tokens - 1)];
+  }
+  return pass.spec.router.logit_scale * factor;
 }
 
 __device__ float BiasOf(const Pass& pass, int expert) {
@@ -119,7 +125,8 @@ __global__ void __launch_bounds__(kParts* kWarpSize, 1)
     for (const auto& of_part : parts) sum += of_part[i / kExperts][i % kExperts];
     const int token = first_token + i / kExperts;
     if (token >= pass.tokens) break;
-    pass.logits[token * shape.rows + expert] = Logit(sum, FactorOf(pass, operands, token), bias);
+    pass.logits[token * shape.rows + expert] =
+        Logit(sum, FactorOf<Element>(pass, operands, token), bias);
   }
   AwaitPreviousKernel();
 }
@@ -231,7 +238,8 @@ __global__ void __launch_bounds__(TileRouter<kSide>::kThreads, 1)
 
   AwaitPreviousKernel();
   const int token = blockIdx.y * kSide + 16 * warp + threadIdx.x % kWarpSize / 4;
-  const float factors[2] = {FactorOf(pass, operands, token), FactorOf(pass, operands, token + 8)};
+  const float factors[2] = {FactorOf<Element>(pass, operands, token),
+                            FactorOf<Element>(pass, operands, token + 8)};
   const int rows = pass.router_shape.rows;
 #pragma unroll
   for (int i = 0; i < kSide / 4; ++i) {
@@ -277,7 +285,7 @@ void LaunchFor(const Pass& pass, const Operands& operands, Chain& chain) {
 void LaunchRouter(const Pass& pass, const Matrix& input, const float* inverse_rms, Chain& chain) {
   const auto launch =
       pass.spec.compute_type == DType::kF16 ? LaunchFor<__half> : LaunchFor<__nv_bfloat16>;
-  launch(pass, {input.data, inverse_rms}, chain);
+  launch(pass, {input.data, input.row_scales, inverse_rms}, chain);
 }
 
 }  // namespace expertd::gpu

@@ -4,11 +4,28 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/row_map.cuh"
+#include "kernels/row_scale.h"
 
 namespace expertd::gpu {
 namespace {
 
 constexpr int kIngestThreads = 128;
+
+// Zeros past the row's end.
+__device__ FloatRun LoadInputRun(const RowMap& inputs, const MappedRow& row, int column) {
+  const int count = inputs.width - column;
+  if (row.part.dtype != DType::kF8E4M3) {
+    return LoadRun(row.part.data, row.part.dtype, row.first + column, count);
+  }
+  if (count <= 0) return {};
+  const auto* codes = reinterpret_cast<const __nv_fp8_e4m3*>(row.part.data);
+  const float scale =
+      row.part.scales[(row.token - row.part.first_token) * CeilDiv(inputs.width, kFp8Group) +
+                      column / kFp8Group];
+  FloatRun run = LoadPacket(codes + row.first + column, count).As<float>();
+  for (float& value : run.at) value *= scale;
+  return run;
+}
 
 // A thread has one run of one token.
 __global__ void IngestKernel(const __grid_constant__ RowMap inputs, void* target, DType dtype,
@@ -16,20 +33,46 @@ __global__ void IngestKernel(const __grid_constant__ RowMap inputs, void* target
   AwaitPreviousKernel();
   const MappedRow row(inputs);
   const int column = (blockIdx.y * kIngestThreads + threadIdx.x) * kRun;
-  const int count = inputs.width - column;
   if (column >= stride) return;
-  FloatRun run = {};
-  if (row.part.dtype != DType::kF8E4M3) {
-    run = LoadRun(row.part.data, row.part.dtype, row.first + column, count);
-  } else if (count > 0) {
-    const auto* codes = reinterpret_cast<const __nv_fp8_e4m3*>(row.part.data);
-    const float scale =
-        row.part.scales[(row.token - row.part.first_token) * CeilDiv(inputs.width, kFp8Group) +
-                        column / kFp8Group];
-    run = LoadPacket(codes + row.first + column, count).As<float>();
-    for (float& value : run.at) value *= scale;
+  StoreRun(LoadInputRun(inputs, row, column), target, dtype,
+           std::int64_t{row.token} * stride + column, kRun);
+}
+
+constexpr int kMostScaleThreads = 512;
+
+// A block has one row. A thread keeps its first run in registers, and reads any others twice.
+__global__ void __launch_bounds__(kMostScaleThreads)
+    ScaleRowsKernel(const __grid_constant__ RowMap inputs, Matrix target) {
+  __shared__ float warp_maxima[kMostScaleThreads / kWarpSize];
+  ReleaseNextKernel();
+  const MappedRow row(inputs);
+  const int stride = StrideOf(target.width);
+  const int first_column = threadIdx.x * kRun;
+  const int column_step = blockDim.x * kRun;
+  AwaitPreviousKernel();
+  const FloatRun first_run = LoadInputRun(inputs, row, first_column);
+  const auto run_at = [&](int column) {
+    return column == first_column ? first_run : LoadInputRun(inputs, row, column);
+  };
+
+  float largest = 0;
+  for (int column = first_column; column < stride; column += column_step) {
+    for (const float value : run_at(column).at) largest = fmaxf(largest, fabsf(value));
   }
-  StoreRun(run, target, dtype, std::int64_t{row.token} * stride + column, kRun);
+  largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+  if (threadIdx.x % kWarpSize == 0) warp_maxima[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+    largest = fmaxf(largest, warp_maxima[warp]);
+  }
+
+  const RowScale scale(largest);
+  if (threadIdx.x == 0) target.row_scales[row.token] = scale.value;
+  for (int column = first_column; column < stride; column += column_step) {
+    FloatRun run = run_at(column);
+    for (float& value : run.at) value *= scale.inverse;
+    StoreRun(run, target.data, DType::kF16, std::int64_t{row.token} * stride + column, kRun);
+  }
 }
 
 // A block has one row, in registers. Its size depends on the row's width alone, and so do the sums.
@@ -79,7 +122,10 @@ __global__ void __launch_bounds__(kMostRowThreads) RowKernel(const __grid_consta
   const auto dot = [&](const float* vector) {  // With itself if there is no other.
     float sum = 0;
     for_each_run([&](const Run& run, int column) {
-      const FloatRun own = run.template As<float>();
+      FloatRun own = run.template As<float>();
+      if constexpr (std::is_same_v<Element, __half>) {
+        for (float& value : own.at) value *= work.rows.row_scales[blockIdx.x];
+      }
       const FloatRun other = vector == nullptr ? own : LoadPacket(vector + column, width - column);
 #pragma unroll
       for (int c = 0; c < kRun; ++c) sum = fmaf(own.at[c], other.at[c], sum);
@@ -121,10 +167,17 @@ void LaunchIngest(const RowMap& inputs, void* target, DType dtype, int stride, C
   Launch(IngestKernel, {grid, kIngestThreads}, chain, inputs, target, dtype, stride);
 }
 
+void LaunchScaleRows(const RowMap& inputs, const Matrix& target, Chain& chain) {
+  const int threads = RoundUp(StrideOf(target.width) / kRun, kWarpSize);
+  Launch(ScaleRowsKernel, {dim3(TokensOf(inputs)), std::min(threads, int{kMostScaleThreads})},
+         chain, inputs, target);
+}
+
 void LaunchRowWork(const RowWork& work, int tokens, Chain& chain) {
   const int threads = RoundUp(StrideOf(work.rows.width) / kRun / kRunsPerThread, kWarpSize);
-  const auto kernel =
-      work.compute_type == DType::kF16 ? RowKernel<__half> : RowKernel<__nv_bfloat16>;
+  const auto kernel = work.rows.dtype == DType::kF16   ? RowKernel<__half>
+                      : work.rows.dtype == DType::kF32 ? RowKernel<float>
+                                                       : RowKernel<__nv_bfloat16>;
   Launch(kernel, {dim3(tokens), threads}, chain, work);
 }
 

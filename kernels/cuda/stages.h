@@ -56,13 +56,15 @@ struct Plan {
   float* few_logits = nullptr;     // [kFewLogits], awaited one by one: no logit has zero's bits.
 };
 
-// Rows [n, StrideOf(width)] in the compute type or, with `scales`, in E4M3.
+// Rows [n, StrideOf(width)]. E4M3 rows have `scales`, and F16 rows have `row_scales`.
 struct Matrix {
   std::byte* data = nullptr;
   int width = 0;
+  DType dtype = DType::kBF16;
   float* scales = nullptr;  // One for each 128 elements.
+  float* row_scales = nullptr;
 
-  constexpr int row_bytes() const { return StrideOf(width) * (scales == nullptr ? 2 : 1); }
+  constexpr int row_bytes() const { return StrideOf(width) * static_cast<int>(SizeOf(dtype)); }
 };
 
 // A batch's routes, as the host sees them.
@@ -133,11 +135,13 @@ void LaunchSqueeze(const std::byte* plain_pairs, int count, int pair_bytes, std:
 // Gathers `inputs` into `target` [T, stride], rounded to `dtype`.
 void LaunchIngest(const RowMap& inputs, void* target, DType dtype, int stride, Chain& chain);
 
+// Gathers `inputs` into `target` as F16 with a RowScale for each row.
+void LaunchScaleRows(const RowMap& inputs, const Matrix& target, Chain& chain);
+
 // Work on whole rows, in the order of the fields. Each part is done if its pointer is set.
 struct RowWork {
-  DType compute_type = DType::kBF16;
-  Matrix rows;
-  Norm norm;  // If enabled, the rows are normalised in place...
+  Matrix rows;  // F16 rows are only read.
+  Norm norm;    // If enabled, the rows are normalised in place...
   const float* gain = nullptr;
   float* inverse_rms = nullptr;  // ...unless this [T] takes the factor instead.
   const float* gate_weights = nullptr;

@@ -12,7 +12,6 @@ std::vector<float> RouterInput(const LayerSpec& spec, std::span<const float> x) 
   std::vector<float> r(x.begin(), x.end());
   if (!spec.router.separate_input) return r;
   for (float& value : r) value *= -0.5F;
-  RoundTo(spec.compute_type, r);
   return r;
 }
 

@@ -57,9 +57,7 @@ LayerSpec DrawSpec(Dice& dice, bool quantized) {
   spec.output_norm = DrawNorm(dice);
   spec.gain_before_output_norm = dice.OneIn(2);
   if (dice.OneIn(2)) spec.shared_width = size(), spec.shared_gated = dice.OneIn(2);
-  // Small weights on the input would take F16 activations below their range.
-  spec.compute_type =
-      !quantized && !spec.weight_on_input && dice.OneIn(2) ? DType::kF16 : DType::kBF16;
+  spec.compute_type = !quantized && dice.OneIn(2) ? DType::kF16 : DType::kBF16;
   spec.router_type = dice.OneIn(3) ? DType::kF32 : spec.compute_type;
   return spec;
 }

@@ -9,22 +9,39 @@
 #include "absl/flags/flag.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/program.h"
 #include "base/status.h"
 #include "bench/ceilings.h"
 #include "bench/cell.h"
-#include "kernels/devices.h"
+#include "kernels/devices/devices.h"
 #include "model/demo.h"
 #include "tensor/dtype.h"
 
-ABSL_FLAG(std::string, preset,
-          "qwen3-30b-a3b,qwen3-30b-a3b-fp8,mixtral-8x7b,deepseek-v3-fp8,gpt-oss-120b-mxfp4",
+namespace expertd {
+namespace {
+
+// All but the first, which is a toy.
+std::string ModelPresets() {
+  const auto append = [](std::string* out, const Preset& preset) { out->append(preset.name); };
+  return absl::StrJoin(std::span(kPresets).subspan(1), ",", append);
+}
+
+std::string FormatHelp() {
+  const auto append = [](std::string* out, Format format) { out->append(InfoOf(format).name); };
+  return absl::StrCat("One of ", absl::StrJoin(kFormats, ", ", append),
+                      ". By default a preset's own, or else BF16.");
+}
+
+}  // namespace
+}  // namespace expertd
+
+ABSL_FLAG(std::string, preset, expertd::ModelPresets(),
           "The layers to time: presets of expertd --demo, or shapes as H/I/E/K or H/I/E/K/S. "
           "On a GPU, top-k and finalize time those stages alone.");
 ABSL_FLAG(std::string, tokens, "1,8,64,512,4096,16384", "The batch sizes.");
-ABSL_FLAG(std::string, format, "",
-          "BF16, F16, FP8_BLOCK, FP8_CHANNEL or MXFP4. By default a preset's own, or else BF16.");
+ABSL_FLAG(std::string, format, "", expertd::FormatHelp());
 ABSL_FLAG(bool, squeeze, true,
           "Hold BF16 weights in 12 bits on a GPU, as the server does. Without, they take 16.");
 ABSL_FLAG(double, skew, 0,
@@ -57,13 +74,12 @@ absl::StatusOr<std::vector<int>> ParseCounts(const std::string& text, char separ
 absl::Status ApplyFormatFlag(Preset& preset) {
   const std::string name = absl::GetFlag(FLAGS_format);
   if (name.empty()) return absl::OkStatus();
-  preset.spec.compute_type = preset.spec.router_type = name == "F16" ? DType::kF16 : DType::kBF16;
-  for (const Format format :
-       {Format::kPlain, Format::kFp8Block, Format::kFp8Channel, Format::kMxfp4}) {
-    preset.format = format;
-    if (FormatName(format, preset.spec.compute_type) == name) return absl::OkStatus();
-  }
-  return Invalid("there is no --format '", name, "'; see --help");
+  const auto* format = std::ranges::find(kFormats, name, FormatName);
+  if (format == kFormats.end()) return Invalid("there is no --format '", name, "'; see --help");
+  preset.format = *format;
+  const bool f16 = InfoOf(*format).activations == DType::kF16;
+  preset.spec.compute_type = preset.spec.router_type = f16 ? DType::kF16 : DType::kBF16;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Preset> ParsePreset(const std::string& name) {
@@ -91,19 +107,20 @@ absl::StatusOr<Preset> ParsePreset(const std::string& name) {
   }
   EXPERTD_RETURN_IF_ERROR(ApplyFormatFlag(preset));
   EXPERTD_RETURN_IF_ERROR(Validate(spec));
-  if (preset.format == Format::kMxfp4 &&
-      (spec.hidden_size | spec.expert_width | spec.shared_width) % kMxfp4Group != 0) {
-    return Invalid("MXFP4 needs H, I and S to be multiples of 32");
+  const int multiple = InfoOf(preset.format).input_multiple;
+  for (const int size : {spec.hidden_size, spec.expert_width, spec.shared_width}) {
+    if (size % multiple == 0) continue;
+    return Invalid(FormatName(preset.format), " needs H, I and S to be multiples of ", multiple);
   }
   return preset;
 }
 
-// What a checkpoint takes for an expert of this width, with F32 or, for MXFP4, one-byte scales.
+// What a checkpoint takes for an expert of this width, with its scales.
 double ExpertBytes(const Preset& preset, int width) {
   if (width == 0) return 0;
   const MatrixShape shape = {width, preset.spec.hidden_size};
-  const Encoding encoding = EncodingFor(preset.format, preset.spec.compute_type, shape);
-  const int scale_bytes = IsFp8(preset.format) ? 4 : preset.format == Format::kMxfp4 ? 1 : 0;
+  const Encoding encoding = EncodingFor(preset.format, shape);
+  const std::int64_t scale_bytes = encoding.quantized() ? SizeOf(encoding.scale_type) : 0;
   return 3.0 * static_cast<double>(encoding.BytesOf(shape) +
                                    scale_bytes * GridOf(shape, encoding.block).elements());
 }
@@ -121,7 +138,7 @@ double FloorUs(const Ceilings& ceilings, const Preset& preset, int tokens, doubl
   const double flops =
       6.0 * tokens * spec.hidden_size * (spec.top_k * spec.expert_width + spec.shared_width);
   return std::max(std::min(share_held, 1.0) * WeightBytes(preset, experts_touched) / ceilings.bytes,
-                  flops / (IsFp8(preset.format) ? ceilings.fp8_flops : ceilings.flops));
+                  flops / (HasFp8Activations(preset.format) ? ceilings.fp8_flops : ceilings.flops));
 }
 
 int LayersOf(const Preset& preset, bool gpu) {
@@ -185,8 +202,7 @@ absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_si
               << std::flush;
     csv << absl::StrFormat("%s,%d,%.1f,%s,%.5f,\"%s\",%.1f,%s,%g\n", name, tokens, cell.us, floor,
                            cell.rel_err, backend.device(), cell.experts_touched,
-                           FormatName(preset.format, preset.spec.compute_type),
-                           absl::GetFlag(FLAGS_skew));
+                           FormatName(preset.format), absl::GetFlag(FLAGS_skew));
   }
   return absl::OkStatus();
 }

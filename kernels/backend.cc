@@ -36,19 +36,19 @@ absl::Status CheckFit(const Footprint& footprint, const std::string& device) {
       BytesText(needed), " and ", BytesText(footprint.free), " are free; ", RemedyFor(footprint)));
 }
 
-std::vector<MatrixSlot> SlotsOf(const Residency& residency, int layer) {
-  std::vector<MatrixSlot> slots;
-  for (const Product product : kProducts) {
-    const std::vector<Factor> factors = SpecOf(residency.spec, product).factors;
-    for (int index = 0; index < residency.CountOf(product); ++index) {
-      const int expert = IsRouted(product) ? residency.experts.first + index : 0;
+std::vector<MatrixToLoad> MatricesToLoad(const Residency& residency, int layer) {
+  std::vector<MatrixToLoad> matrices;
+  for (const Gemm gemm : kGemms) {
+    const std::vector<Factor> factors = SpecOf(residency.spec, gemm).factors;
+    for (int index = 0; index < residency.CountOf(gemm); ++index) {
+      const int expert = IsRouted(gemm) ? residency.experts.first + index : 0;
       for (int number = 0; const Factor& factor : factors) {
-        slots.push_back({{layer, factor.weights, expert}, {}, product, index, number++});
-        if (factor.bias) slots.back().bias = {layer, *factor.bias, expert};
+        matrices.push_back({{layer, factor.weights, expert}, {}, gemm, index, number++});
+        if (factor.bias) matrices.back().bias = {layer, *factor.bias, expert};
       }
     }
   }
-  return slots;
+  return matrices;
 }
 
 }  // namespace
@@ -61,9 +61,9 @@ Residency::Residency(const WeightSource& source, std::span<const int> layer_numb
   for (const int layer : layer_numbers) layers[layer] = source.FormatsOf(layer);
 }
 
-int Residency::CountOf(Product product) const {
-  if (IsRouted(product)) return experts.count;
-  if (IsShared(product)) return spec.shared_width > 0 && experts.first == 0 ? 1 : 0;
+int Residency::CountOf(Gemm gemm) const {
+  if (IsRouted(gemm)) return experts.count;
+  if (IsShared(gemm)) return spec.shared_width > 0 && experts.first == 0 ? 1 : 0;
   return spec.latent_size > 0 ? 1 : 0;
 }
 
@@ -97,11 +97,12 @@ absl::Status Backend::Load(const WeightSource& source, const Residency& residenc
   for (const auto& [layer, formats] : residency.layers) {
     EXPERTD_ASSIGN_OR_RETURN(Parameters parameters, source.ReadParameters(layer));
     EXPERTD_RETURN_IF_ERROR(LoadParameters(layer, std::move(parameters)));
-    const std::vector<MatrixSlot> slots = SlotsOf(residency, layer);
-    for (const MatrixSlot& slot : slots) {
-      EXPERTD_RETURN_IF_ERROR(LoadMatrix(source, slot));
+    const std::vector<MatrixToLoad> matrices = MatricesToLoad(residency, layer);
+    for (const MatrixToLoad& matrix : matrices) {
+      EXPERTD_RETURN_IF_ERROR(LoadMatrix(source, matrix));
       if (!progress) continue;
-      EXPERTD_RETURN_IF_ERROR(progress(++done, std::ssize(slots) * std::ssize(residency.layers)));
+      EXPERTD_RETURN_IF_ERROR(
+          progress(++done, std::ssize(matrices) * std::ssize(residency.layers)));
     }
   }
   return FinishLoad();

@@ -22,12 +22,12 @@ struct Residency {
   Residency(const WeightSource& source, std::span<const int> layer_numbers, int max_batch_tokens,
             std::optional<ExpertRange> some_experts = std::nullopt);
 
-  // The number of the product's matrices that are held. The holder of expert 0 has the shared one.
-  int CountOf(Product product) const;
+  // The number of the GEMM's matrices that are held. The holder of expert 0 has the shared one.
+  int CountOf(Gemm gemm) const;
 
   LayerSpec spec;
   BatchBudget budget;
-  std::map<int, PerProduct<Format>> layers;
+  std::map<int, PerGemm<Format>> layers;
   ExpertRange experts;  // Routes to the others are masked.
   // Whether a GPU holds BF16 matrices in 12 bits where it can. The results are the same without.
   bool squeezes = true;
@@ -43,13 +43,13 @@ struct Footprint {
   bool may_grow = false;  // Whether a layer's size is only its least, until it is loaded.
 };
 
-// One matrix to load, and its place in a product.
-struct MatrixSlot {
+// One matrix to load, and its place in a GEMM.
+struct MatrixToLoad {
   MatrixId weights;
   std::optional<MatrixId> bias;
-  Product product = Product::kUp;
+  Gemm gemm = Gemm::kUp;
   int index = 0;   // Among the experts held.
-  int factor = 0;  // 1 for the up matrix of a gated product.
+  int factor = 0;  // 1 for the up matrix of a gated GEMM.
 };
 
 // Memory that the host and the device can both address, aligned for any element.
@@ -108,7 +108,7 @@ class Backend {
   virtual absl::StatusOr<Footprint> Measure() = 0;
   virtual absl::Status Allocate() = 0;
   virtual absl::Status LoadParameters(int layer, Parameters parameters) = 0;
-  virtual absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) = 0;
+  virtual absl::Status LoadMatrix(const WeightSource& source, const MatrixToLoad& matrix) = 0;
   virtual absl::Status FinishLoad() { return absl::OkStatus(); }
 
   // Adds to what was measured, and fails if the whole no longer fits.

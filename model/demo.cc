@@ -87,7 +87,7 @@ class DemoWeights final : public WeightSource {
     for (int number = 0; number < kNumRoles; ++number) {
       const auto role = static_cast<Role>(number);
       if (!IsLarge(role) || ShapeOf(spec, role).elements() == 0 ||
-          EncodingOf({.role = role}).dtype != DType::kBF16) {
+          EncodingOf({.role = role}).codes != CodeType::kBF16) {
         continue;
       }
       static const std::vector<float> student = Quantiles(kFineLevels, StudentShareBelow);
@@ -98,12 +98,12 @@ class DemoWeights final : public WeightSource {
   // Neighbouring blocks' scales differ, so that a mix-up shows.
   absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
     const Encoding stored = EncodingOf(id);
-    const bool mxfp4 = stored.dtype == DType::kU8;
-    const float usual = DeviationOf(id.role) / (mxfp4 ? kE2m1Deviation : kE4m3Deviation);
+    const float usual = DeviationOf(id.role) / DeviationOf(stored.codes);
     const float power = std::exp2(std::floor(std::log2(usual)));
     const std::array<float, 4> scales =
-        mxfp4 ? std::array{power / 2, power, power, power * 2}
-              : std::array{usual * 0.6F, usual * 0.85F, usual * 1.1F, usual * 1.3F};
+        stored.scale_type == DType::kF8E8M0
+            ? std::array{power / 2, power, power, power * 2}
+            : std::array{usual * 0.6F, usual * 0.85F, usual * 1.1F, usual * 1.3F};
     const MatrixShape grid = GridOf(ShapeOf(spec(), id.role), block);
     ForEachRun(grid.outputs, 16L * grid.inputs, [&](std::int64_t first, std::int64_t count) {
       for (std::int64_t row = first; row < first + count; ++row) {
@@ -119,13 +119,25 @@ class DemoWeights final : public WeightSource {
 
   absl::StatusOr<std::string> Sample(MatrixId id) const override {
     const Encoding stored = EncodingOf(id);
-    return absl::StrCat(SeedOf(id), DTypeText(stored.dtype), stored.block.outputs,
+    return absl::StrCat(SeedOf(id), DTypeText(InfoOf(stored.codes).storage), stored.block.outputs,
                         heavy_tailed_.contains(id.role) ? "t(3)" : "");
   }
 
  private:
-  static constexpr float kE4m3Deviation = 100;
-  static constexpr float kE2m1Deviation = 2.93F;  // With every code as likely as another.
+  // Of the codes that ReadCodes draws, before any scale.
+  static float DeviationOf(CodeType codes) {
+    switch (codes) {
+      case CodeType::kE4M3:
+        return 100;
+      case CodeType::kE2M1:
+        return 2.93F;  // With every code as likely as another.
+      case CodeType::kF32:
+      case CodeType::kBF16:
+      case CodeType::kF16:
+        break;
+    }
+    return 1;
+  }
 
   static std::uint64_t SeedOf(MatrixId id) {
     return Hash(Hash(Hash(1, id.layer), id.expert), static_cast<int>(id.role));
@@ -140,14 +152,14 @@ class DemoWeights final : public WeightSource {
 
   Encoding EncodingOf(MatrixId id) const override {
     const MatrixShape shape = ShapeOf(spec(), id.role);
-    if (id.role == Role::kRouter) return {spec().router_type, shape};
-    if (!IsLarge(id.role)) return {DType::kF32, shape};
-    return EncodingFor(IsPerExpert(id.role) ? routed_ : others_, spec().compute_type, shape);
+    if (id.role == Role::kRouter) return {CodeTypeOf(spec().router_type), shape};
+    if (!IsLarge(id.role)) return {CodeType::kF32, shape};
+    return EncodingFor(IsPerExpert(id.role) ? routed_ : others_, shape);
   }
 
   absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
-    const DType dtype = EncodingOf(id).dtype;
-    if (dtype == DType::kU8) {
+    const Encoding stored = EncodingOf(id);
+    if (InfoOf(stored.codes).bits < 8) {
       std::array<std::uint8_t, kLevels> every_byte = {};
       std::iota(every_byte.begin(), every_byte.end(), 0);
       Pick<std::uint8_t>(SeedOf(id), every_byte.data(), out);
@@ -159,8 +171,8 @@ class DemoWeights final : public WeightSource {
     }
     const bool factor = id.role == Role::kRouterGain || id.role == Role::kExpertScales ||
                         id.role == Role::kLatentGain || id.role == Role::kOutputGain;
-    FillNormal(SeedOf(id), IsFloat(dtype) ? DeviationOf(id.role) : kE4m3Deviation, dtype, out,
-               factor ? 1 : 0);
+    FillNormal(SeedOf(id), stored.quantized() ? DeviationOf(stored.codes) : DeviationOf(id.role),
+               InfoOf(stored.codes).storage, out, factor ? 1 : 0);
     return absl::OkStatus();
   }
 
@@ -194,10 +206,12 @@ void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std:
 }
 
 std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers,
-                                                Format routed, std::optional<Format> others) {
+                                                std::optional<Format> routed,
+                                                std::optional<Format> others) {
   std::vector<int> layers(num_layers);
   std::iota(layers.begin(), layers.end(), 0);
-  return std::make_unique<DemoWeights>(spec, std::move(layers), routed, others.value_or(routed));
+  const Format format = routed.value_or(PlainFormatOf(spec));
+  return std::make_unique<DemoWeights>(spec, std::move(layers), format, others.value_or(format));
 }
 
 }  // namespace expertd

@@ -18,7 +18,7 @@ struct Preset {
   std::string_view name;
   int num_layers = 0;
   LayerSpec spec;
-  Format format = Format::kPlain;
+  Format format = Format::kBf16;
 };
 
 inline constexpr LayerSpec kQwen3Spec = {2048, 768, 128, 8, {.renormalize = true}};
@@ -68,11 +68,11 @@ void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std:
                 float mean = 0);
 
 // Layers 0 to num_layers - 1. Each matrix about keeps its input's variance; large BF16 ones follow
-// Student's t(3), whose tails are heavier than trained weights'. `spec` must be valid,
-// and for a quantised format compute in BF16; MXFP4 needs sizes that are multiples of 32. Shared
-// experts and projections have the routed experts' format, unless `others` gives one.
+// Student's t(3), whose tails are heavier than trained weights'. `spec` must be valid, with sizes
+// that suit the formats, and for a quantised format compute in BF16. The routed experts are plain
+// by default. Shared experts and projections have their format, unless `others` gives one.
 std::unique_ptr<WeightSource> CreateDemoWeights(const LayerSpec& spec, int num_layers,
-                                                Format routed = Format::kPlain,
+                                                std::optional<Format> routed = std::nullopt,
                                                 std::optional<Format> others = std::nullopt);
 
 }  // namespace expertd

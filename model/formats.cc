@@ -1,29 +1,33 @@
 #include "model/formats.h"
 
-#include "tensor/dtype.h"
+#include <cstdlib>
 
 namespace expertd {
 
-Encoding EncodingFor(Format format, DType compute_type, MatrixShape shape) {
-  if (format == Format::kFp8Block) return {DType::kF8E4M3, {kFp8Group, kFp8Group}};
-  if (format == Format::kFp8Channel) return {DType::kF8E4M3, {1, shape.inputs}};
-  if (format == Format::kMxfp4) return {DType::kU8, {1, kMxfp4Group}};
-  return {compute_type, shape};
+CodeType CodeTypeOf(DType dtype) {
+  for (const CodeType type : {CodeType::kF32, CodeType::kBF16, CodeType::kF16, CodeType::kE4M3}) {
+    if (InfoOf(type).storage == dtype) return type;
+  }
+  std::abort();
+}
+
+Encoding EncodingFor(Format format, MatrixShape shape) {
+  Encoding encoding = InfoOf(format).weights;
+  if (encoding.block.outputs == kWholeSide) encoding.block.outputs = shape.outputs;
+  if (encoding.block.inputs == kWholeSide) encoding.block.inputs = shape.inputs;
+  return encoding;
 }
 
 bool Holds(Format format, const Encoding& stored, MatrixShape shape) {
-  const Encoding held = EncodingFor(format, DType::kBF16, shape);
+  const Encoding held = EncodingFor(format, shape);
+  // Whether each held block lies within one stored block, along this side.
   const auto aligned = [&](int MatrixShape::* side) {
     return stored.block.*side >= shape.*side || stored.block.*side % held.block.*side == 0;
   };
-  return stored.dtype == held.dtype && aligned(&MatrixShape::outputs) &&
+  const bool exact_scales = held.scale_type == DType::kF32 || held.scale_type == stored.scale_type;
+  return stored.codes == held.codes && exact_scales &&
+         shape.inputs % InfoOf(format).input_multiple == 0 && aligned(&MatrixShape::outputs) &&
          aligned(&MatrixShape::inputs);
-}
-
-std::string FormatName(Format format, DType compute_type) {
-  if (format == Format::kFp8Block) return "FP8_BLOCK";
-  if (format == Format::kFp8Channel) return "FP8_CHANNEL";
-  return format == Format::kMxfp4 ? "MXFP4" : DTypeText(compute_type);
 }
 
 }  // namespace expertd

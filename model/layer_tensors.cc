@@ -50,8 +50,8 @@ std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer) {
   return ids;
 }
 
-ProductSpec SpecOf(const LayerSpec& spec, Product product) {
-  static const PerProduct<std::vector<Factor>> possible = {{{
+GemmSpec SpecOf(const LayerSpec& spec, Gemm gemm) {
+  static const PerGemm<std::vector<Factor>> possible = {{{
       {{Role::kGate, Role::kGateBias}, {Role::kUp, Role::kUpBias}},
       {{Role::kDown, Role::kDownBias}},
       {{Role::kSharedGate}, {Role::kSharedUp}},
@@ -59,8 +59,8 @@ ProductSpec SpecOf(const LayerSpec& spec, Product product) {
       {{Role::kLatentIn}},
       {{Role::kLatentOut}},
   }}};
-  ProductSpec result = {.shape = ShapeOf(spec, possible[product].back().weights)};
-  for (Factor factor : possible[product]) {
+  GemmSpec result = {.shape = ShapeOf(spec, possible[gemm].back().weights)};
+  for (Factor factor : possible[gemm]) {
     if (!spec.has_biases) factor.bias.reset();
     if (ShapeOf(spec, factor.weights).elements() > 0) result.factors.push_back(factor);
   }

@@ -1,4 +1,4 @@
-// The tensors that a LayerSpec calls for, and the matrix products that they form.
+// The tensors that a LayerSpec calls for, and the GEMMs that they form.
 #pragma once
 
 #include <array>
@@ -44,7 +44,7 @@ constexpr bool IsVector(Role role) {
   return (role >= Role::kGateBias && role <= Role::kDownBias) ||
          (role > Role::kRouter && role != Role::kSharedWeight);
 }
-// The matrices of the products, which alone may be quantised.
+// The matrices of the GEMMs, which alone may be quantised.
 constexpr bool IsLarge(Role role) { return !IsVector(role) && !IsParameter(role); }
 
 struct MatrixId {
@@ -69,34 +69,29 @@ MatrixShape ShapeOf(const LayerSpec& spec, Role role);
 // Every tensor of one layer.
 std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer);
 
-// The products that run on weights in a format. "Up" includes the gate and the activation.
-enum class Product : std::uint8_t { kUp, kDown, kSharedUp, kSharedDown, kLatentIn, kLatentOut };
+// The GEMMs that run on weights in a format. "Up" includes the gate and the activation.
+enum class Gemm : std::uint8_t { kUp, kDown, kSharedUp, kSharedDown, kLatentIn, kLatentOut };
 
-inline constexpr std::array kProducts = {Product::kUp,       Product::kDown,
-                                         Product::kSharedUp, Product::kSharedDown,
-                                         Product::kLatentIn, Product::kLatentOut};
+inline constexpr std::array kGemms = {Gemm::kUp,         Gemm::kDown,     Gemm::kSharedUp,
+                                      Gemm::kSharedDown, Gemm::kLatentIn, Gemm::kLatentOut};
 
-constexpr bool IsRouted(Product product) { return product <= Product::kDown; }
-constexpr bool IsShared(Product product) {
-  return product == Product::kSharedUp || product == Product::kSharedDown;
-}
-constexpr bool IsActivated(Product product) {
-  return product == Product::kUp || product == Product::kSharedUp;
-}
+constexpr bool IsRouted(Gemm gemm) { return gemm <= Gemm::kDown; }
+constexpr bool IsShared(Gemm gemm) { return gemm == Gemm::kSharedUp || gemm == Gemm::kSharedDown; }
+constexpr bool IsActivated(Gemm gemm) { return gemm == Gemm::kUp || gemm == Gemm::kSharedUp; }
 
 template <typename Value>
-struct PerProduct : std::array<Value, kProducts.size()> {
-  Value& operator[](Product product) { return this->at(static_cast<int>(product)); }
-  const Value& operator[](Product product) const { return this->at(static_cast<int>(product)); }
+struct PerGemm : std::array<Value, kGemms.size()> {
+  Value& operator[](Gemm gemm) { return this->at(static_cast<int>(gemm)); }
+  const Value& operator[](Gemm gemm) const { return this->at(static_cast<int>(gemm)); }
 };
 
-// One matrix of a product.
+// One matrix of a GEMM.
 struct Factor {
   Role weights = Role::kUp;
   std::optional<Role> bias;
 };
 
-struct ProductSpec {
+struct GemmSpec {
   MatrixShape shape;            // Of each factor.
   std::vector<Factor> factors;  // A gate and an up matrix, or one matrix; none if it is absent.
 
@@ -104,6 +99,6 @@ struct ProductSpec {
   bool biased() const { return !factors.empty() && factors[0].bias; }
 };
 
-ProductSpec SpecOf(const LayerSpec& spec, Product product);
+GemmSpec SpecOf(const LayerSpec& spec, Gemm gemm);
 
 }  // namespace expertd

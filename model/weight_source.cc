@@ -1,6 +1,7 @@
 #include "model/weight_source.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 
 #include "base/parallel.h"
@@ -13,41 +14,48 @@ namespace {
 // The values of one row, from its codes and its blocks' scales.
 void Dequantize(const Encoding& encoding, const std::byte* codes, const float* scales,
                 std::span<float> row) {
-  if (encoding.dtype == DType::kU8) {
-    for (int i = 0; i < std::ssize(row); ++i) row[i] = kE2m1Values[NibbleAt(codes, i)];
-  } else {
-    Convert(encoding.dtype, codes, DType::kF32, row.data(), std::ssize(row));
+  switch (encoding.codes) {
+    case CodeType::kE2M1:
+      for (int i = 0; i < std::ssize(row); ++i) row[i] = kE2m1Values[NibbleAt(codes, i)];
+      break;
+    case CodeType::kF32:
+    case CodeType::kBF16:
+    case CodeType::kF16:
+    case CodeType::kE4M3:
+      Convert(InfoOf(encoding.codes).storage, codes, DType::kF32, row.data(), std::ssize(row));
+      break;
   }
   for (int i = 0; i < std::ssize(row); ++i) row[i] *= scales[i / encoding.block.inputs];
 }
 
 }  // namespace
 
-Format WeightSource::CommonFormat(int layer, std::initializer_list<Product> products) const {
-  std::vector<Format> formats = {Format::kFp8Block, Format::kFp8Channel, Format::kMxfp4};
-  for (const Product product : products) {
-    const auto [shape, factors] = SpecOf(spec_, product);
-    if (factors.empty()) return Format::kPlain;
-    for (int expert = 0; expert < (IsRouted(product) ? spec_.num_experts : 1); ++expert) {
+Format WeightSource::CommonFormat(int layer, std::initializer_list<Gemm> gemms) const {
+  std::vector<Format> formats;
+  std::ranges::copy_if(kFormats, std::back_inserter(formats), IsQuantized);
+  for (const Gemm gemm : gemms) {
+    const auto [shape, factors] = SpecOf(spec_, gemm);
+    if (factors.empty()) return PlainFormatOf(spec_);
+    for (int expert = 0; expert < (IsRouted(gemm) ? spec_.num_experts : 1); ++expert) {
       for (const Factor& factor : factors) {
         const Encoding stored = EncodingOf({layer, factor.weights, expert});
         std::erase_if(formats, [&](Format format) { return !Holds(format, stored, shape); });
       }
     }
   }
-  return formats.empty() ? Format::kPlain : formats.front();
+  return formats.empty() ? PlainFormatOf(spec_) : formats.front();
 }
 
-PerProduct<Format> WeightSource::FormatsOf(int layer) const {
-  const Format routed = CommonFormat(layer, {Product::kUp, Product::kDown});
-  const Format shared = CommonFormat(layer, {Product::kSharedUp, Product::kSharedDown});
-  return {{routed, routed, shared, shared, CommonFormat(layer, {Product::kLatentIn}),
-           CommonFormat(layer, {Product::kLatentOut})}};
+PerGemm<Format> WeightSource::FormatsOf(int layer) const {
+  const Format routed = CommonFormat(layer, {Gemm::kUp, Gemm::kDown});
+  const Format shared = CommonFormat(layer, {Gemm::kSharedUp, Gemm::kSharedDown});
+  return {{routed, routed, shared, shared, CommonFormat(layer, {Gemm::kLatentIn}),
+           CommonFormat(layer, {Gemm::kLatentOut})}};
 }
 
 absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> out) const {
   const Encoding stored = EncodingOf(id);
-  if (stored.dtype == dtype) return ReadCodes(id, out);
+  if (stored.codes == CodeTypeOf(dtype)) return ReadCodes(id, out);
 
   const MatrixShape shape = ShapeOf(spec_, id.role);
   const std::size_t bytes = stored.BytesOf(shape);
@@ -67,11 +75,15 @@ absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> o
                    &scales[row / stored.block.outputs * grid.inputs], values);
         Convert(DType::kF32, values.data(), dtype, target, shape.inputs);
       } else {
-        Convert(stored.dtype, &codes[row * row_bytes], dtype, target, shape.inputs);
+        Convert(InfoOf(stored.codes).storage, &codes[row * row_bytes], dtype, target, shape.inputs);
       }
     }
   });
   return absl::OkStatus();
+}
+
+absl::Status WeightSource::ReadAs(MatrixId id, CodeType type, std::span<std::byte> out) const {
+  return EncodingOf(id).codes == type ? ReadCodes(id, out) : Read(id, InfoOf(type).storage, out);
 }
 
 absl::StatusOr<std::vector<float>> WeightSource::ReadValues(MatrixId id) const {

@@ -30,10 +30,9 @@ class WeightSource {
 
   // The routed experts share one format, and so do the shared expert's matrices. It is plain, and
   // quantised ones are widened, only if no other format holds them all.
-  PerProduct<Format> FormatsOf(int layer) const;
+  PerGemm<Format> FormatsOf(int layer) const;
 
-  // Fills `out` with a matrix in `dtype`: its values, or for a quantised dtype, which must be the
-  // stored one, its codes.
+  // Fills `out` with a matrix's values, rounded to F32, BF16 or F16.
   absl::Status Read(MatrixId id, DType dtype, std::span<std::byte> out) const;
   absl::StatusOr<std::vector<float>> ReadValues(MatrixId id) const;
 
@@ -45,6 +44,9 @@ class WeightSource {
   // one.
   virtual absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const = 0;
 
+  // The codes of a matrix that is held as `type`. A quantised type must be the stored one.
+  absl::Status ReadAs(MatrixId id, CodeType type, std::span<std::byte> out) const;
+
   absl::StatusOr<Parameters> ReadParameters(int layer) const;
 
   // A few bytes that another checkpoint's tensor is unlikely to share.
@@ -55,7 +57,7 @@ class WeightSource {
       : spec_(spec), layers_(std::move(layers)) {}
 
  private:
-  Format CommonFormat(int layer, std::initializer_list<Product> products) const;
+  Format CommonFormat(int layer, std::initializer_list<Gemm> gemms) const;
 
   LayerSpec spec_;
   std::vector<int> layers_;

@@ -23,7 +23,7 @@
 #include "base/program.h"
 #include "base/ranges.h"
 #include "base/status.h"
-#include "kernels/devices.h"
+#include "kernels/devices/devices.h"
 #include "model/demo.h"
 #include "server/server.h"
 
@@ -239,9 +239,8 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
                            OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
   const std::string what =
       absl::StrCat("layers ", RangesText(options.layers), " of ", model.family, " as ",
-                   FormatName(model.weights->FormatsOf(options.layers[0])[Product::kUp],
-                              model.weights->spec().compute_type),
-                   " on ", device.backend->device(),
+                   FormatName(model.weights->FormatsOf(options.layers[0])[Gemm::kUp]), " on ",
+                   device.backend->device(),
                    device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
 
   EXPERTD_ASSIGN_OR_RETURN(

@@ -33,7 +33,7 @@ absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
   EXPERTD_ASSIGN_OR_RETURN(served.fingerprint, Fingerprint(*model.weights));
   for (const auto& [layer, formats] : residency.layers) {
     served.layers.push_back(layer);
-    const std::string format = FormatName(formats[Product::kUp], served.spec.compute_type);
+    const std::string format = FormatName(formats[Gemm::kUp]);
     if (std::ranges::count(served.formats, format) == 0) served.formats.push_back(format);
   }
   return served;

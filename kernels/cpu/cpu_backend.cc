@@ -10,7 +10,7 @@
 #include "base/host_limits.h"
 #include "base/status.h"
 #include "kernels/activation.h"
-#include "kernels/cpu/products.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/routing.h"
 #include "kernels/row_scale.h"
 #include "tensor/dtype.h"
@@ -43,13 +43,13 @@ struct Scratch {
 };
 
 struct Layer {
-  Layer(const Residency& residency, const PerProduct<Format>& formats)
-      : router(ShapeOf(residency.spec, Role::kRouter), false, residency.spec.held_router_type()) {
-    for (const Product product : kProducts) {
-      const ProductSpec spec = SpecOf(residency.spec, product);
-      const DType dtype =
-          EncodingFor(formats[product], residency.spec.compute_type, spec.shape).dtype;
-      matrices[product].assign(residency.CountOf(product), {spec.shape, spec.gated(), dtype});
+  Layer(const Residency& residency, const PerGemm<Format>& formats)
+      : router(ShapeOf(residency.spec, Role::kRouter), false,
+               {CodeTypeOf(residency.spec.held_router_type())}) {
+    for (const Gemm gemm : kGemms) {
+      const GemmSpec spec = SpecOf(residency.spec, gemm);
+      const Encoding encoding = EncodingFor(formats[gemm], spec.shape);
+      matrices[gemm].assign(residency.CountOf(gemm), {spec.shape, spec.gated(), encoding});
     }
   }
 
@@ -60,7 +60,7 @@ struct Layer {
   }
 
   PackedMatrix router;
-  PerProduct<std::vector<PackedMatrix>> matrices;
+  PerGemm<std::vector<PackedMatrix>> matrices;
   Parameters parameters;
 };
 
@@ -116,7 +116,7 @@ class CpuBackend final : public Backend {
   absl::StatusOr<Progress> Poll() override {
     const bool latent = spec().latent_size > 0;
     const bool projects = latent && !kind_.routed_only;
-    const bool shared = residency().CountOf(Product::kSharedUp) > 0 && !kind_.routed_only;
+    const bool shared = residency().CountOf(Gemm::kSharedUp) > 0 && !kind_.routed_only;
     const Activations& v = latent ? scratch_.v : scratch_.x;
     const Activations& ends = kind_.routed_only ? v : scratch_.x;
     Ingest(ends);
@@ -126,7 +126,7 @@ class CpuBackend final : public Backend {
     if (projects) ProjectIn();
     RunRoutedExperts(v);
     Combine(v);
-    if (projects) RunDense(Product::kLatentOut, v, scratch_.x);
+    if (projects) RunDense(Gemm::kLatentOut, v, scratch_.x);
     Emit(ends, shared);
     rows_of_expert_.resize(plan_.first_row.size());
     std::adjacent_difference(plan_.first_row.begin(), plan_.first_row.end(),
@@ -183,10 +183,10 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override {
-    return layers_.at(slot.weights.layer)
-        .matrices[slot.product][slot.index]
-        .Load(source, slot, staging_);
+  absl::Status LoadMatrix(const WeightSource& source, const MatrixToLoad& matrix) override {
+    return layers_.at(matrix.weights.layer)
+        .matrices[matrix.gemm][matrix.index]
+        .Load(source, matrix, staging_);
   }
 
   // Calls `work(t, segment, index within it)` for each token, in parallel.
@@ -216,7 +216,7 @@ class CpuBackend final : public Backend {
     const RouterSpec& router = spec().router;
     const Activations& r = router.separate_input ? scratch_.r : scratch_.x;
     const std::array every_token = {0, static_cast<int>(tokens_.size())};
-    RunProduct({std::span(&layer_->router, 1), every_token, r, scratch_.logits}, threads_);
+    RunGemm({std::span(&layer_->router, 1), every_token, r, scratch_.logits}, threads_);
     const std::span bias = (*layer_)[Role::kRouterBias];
     ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
       const float factor = router.logit_scale * InverseRms(r[t], router.input_norm);
@@ -243,7 +243,10 @@ class CpuBackend final : public Backend {
         if (segment.ids) std::ranges::copy(ids, segment.ids.Row<std::int32_t>(index));
         for (std::size_t k = 0; k < top_k && kind_.has_ids() && spec().router.skip_nonpositive;
              ++k) {
-          if (ids[k] != kNoExpert && router.score(ids[k]) <= 0) ids[k] = kNoExpert, weights[k] = 0;
+          if (ids[k] != kNoExpert && router.score(ids[k]) <= 0) {
+            ids[k] = kNoExpert;
+            weights[k] = 0;
+          }
         }
         if (segment.weights) std::ranges::copy(weights, segment.weights.Row<float>(index));
       }
@@ -252,24 +255,24 @@ class CpuBackend final : public Backend {
     plan_.Build(ids_, weights_, kind_.top_k, residency().experts.count);
   }
 
-  ProductJob JobFor(Product product, std::span<const int> first_row, const Activations& input,
-                    const Activations& output) const {
-    return {layer_->matrices[product],
+  GemmJob JobFor(Gemm gemm, std::span<const int> first_row, const Activations& input,
+                 const Activations& output) const {
+    return {layer_->matrices[gemm],
             first_row,
             input,
             output,
             spec().intermediate_type(),
-            IsActivated(product) ? &spec().activation : nullptr};
+            IsActivated(gemm) ? &spec().activation : nullptr};
   }
 
-  void RunDense(Product product, const Activations& input, const Activations& output) {
+  void RunDense(Gemm gemm, const Activations& input, const Activations& output) {
     const std::array every_token = {0, static_cast<int>(tokens_.size())};
-    RunProduct(JobFor(product, every_token, input, output), threads_);
+    RunGemm(JobFor(gemm, every_token, input, output), threads_);
   }
 
   void RunSharedExpert() {
-    RunDense(Product::kSharedUp, scratch_.x, scratch_.shared_h);
-    RunDense(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
+    RunDense(Gemm::kSharedUp, scratch_.x, scratch_.shared_h);
+    RunDense(Gemm::kSharedDown, scratch_.shared_h, scratch_.shared_y);
     const std::span w = (*layer_)[Role::kSharedWeight];
     if (w.empty()) return;
     ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
@@ -280,7 +283,7 @@ class CpuBackend final : public Backend {
   }
 
   void ProjectIn() {
-    RunDense(Product::kLatentIn, scratch_.x, scratch_.v);
+    RunDense(Gemm::kLatentIn, scratch_.x, scratch_.v);
     if (!spec().latent_norm.enabled) return;
     ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
       const std::span v = scratch_.v[t];
@@ -292,11 +295,11 @@ class CpuBackend final : public Backend {
   }
 
   void RunRoutedExperts(const Activations& input) {
-    ProductJob up = JobFor(Product::kUp, plan_.first_row, input, scratch_.h);
+    GemmJob up = JobFor(Gemm::kUp, plan_.first_row, input, scratch_.h);
     up.input_of_row = plan_.token_of_row;
     if (spec().weight_on_input) up.row_weights = plan_.weight_of_row;
-    RunProduct(up, threads_);
-    RunProduct(JobFor(Product::kDown, plan_.first_row, scratch_.h, scratch_.y), threads_);
+    RunGemm(up, threads_);
+    RunGemm(JobFor(Gemm::kDown, plan_.first_row, scratch_.h, scratch_.y), threads_);
   }
 
   // The weighted sum of each token's expert outputs, in the order of its slots.

@@ -14,7 +14,7 @@ namespace expertd::cpu {
 class PackedMatrix {
  public:
   // Allocates nothing until the first Pack.
-  PackedMatrix(MatrixShape shape, bool gated, DType dtype);
+  PackedMatrix(MatrixShape shape, bool gated, const Encoding& encoding);
 
   bool gated() const { return gated_; }
   int panels() const { return CeilDiv(shape_.outputs, outputs_per_panel_); }
@@ -23,7 +23,7 @@ class PackedMatrix {
 
   Panel panel(int index) const {
     const std::byte* codes = &data_[index * panel_bytes_];
-    return {dtype_, codes, codes + code_bytes_, shape_.inputs};
+    return {type_, codes, codes + code_bytes_};
   }
 
   // [PanelWidth()], zeros if there are none.
@@ -36,17 +36,13 @@ class PackedMatrix {
             std::span<const float> bias);
 
   // Reads one factor and packs it.
-  absl::Status Load(const WeightSource& source, const MatrixSlot& slot,
+  absl::Status Load(const WeightSource& source, const MatrixToLoad& matrix,
                     std::vector<std::byte>& staging);
 
  private:
-  // 0 if the codes have no scales.
-  int groups() const;
-  void PackOutput(std::byte* panel, int lane, const std::byte* codes, const float* scales) const;
-
   MatrixShape shape_;
   bool gated_;
-  DType dtype_;
+  PanelType type_;
   int outputs_per_panel_;
   std::int64_t code_bytes_;
   std::int64_t panel_bytes_;  // Codes, scales, biases.

@@ -5,10 +5,10 @@
 // depend on neither the batch nor the threads.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <span>
 
-#include "expertd/tensor.h"
+#include "model/formats.h"
 
 namespace expertd::cpu {
 
@@ -20,14 +20,25 @@ int PanelWidth();
 // Such as "AVX2".
 const char* SimdTarget();
 
-// In U8, a byte holds an E2M1 code for each vector, the first in its low nibble.
-struct Panel {
-  DType dtype = DType::kBF16;
-  const void* codes = nullptr;
-  // [groups of inputs, PanelWidth()]: F32 for each 128 in F8_E4M3, BF16 for each 32 in U8.
-  const void* scales = nullptr;
+struct PanelType {
+  int scale_groups() const { return Encoding{codes}.quantized() ? CeilDiv(inputs, group) : 0; }
+
+  CodeType codes = CodeType::kBF16;
   int inputs = 0;
+  int group = 0;  // The inputs that share a scale.
 };
+
+struct Panel {
+  PanelType type;
+  const std::byte* codes = nullptr;
+  const std::byte* scales = nullptr;  // [scale_groups(), PanelWidth()] of ScaleTypeOf(type.codes).
+};
+
+DType ScaleTypeOf(CodeType codes);
+
+// Writes one output's codes, and its scale for each group, into `lane` of a zeroed panel.
+void PackOutput(const PanelType& type, const std::byte* row, const float* row_scales, int lane,
+                std::byte* codes, std::byte* scales);
 
 // Writes the panel's products with each of `rows` to `sums` [rows, PanelWidth()].
 void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums);

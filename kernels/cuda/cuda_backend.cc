@@ -47,7 +47,7 @@ absl::StatusOr<Footprint> CudaBackend::Measure() {
     Arena arena;
     const DeviceLayer layer(residency(), number, arena);
     footprint.layers[number] = arena.bytes();
-    for (const Product product : kProducts) {
+    for (const Gemm product : kGemms) {
       const PackedShape& shape = layer.shapes[product];
       if (residency().CountOf(product) == 0) continue;
       footprint.layers[number] += residency().CountOf(product) * shape.least_bytes();
@@ -84,9 +84,9 @@ absl::Status CudaBackend::LoadParameters(int layer, Parameters parameters) {
   return loader_->LoadParameters(parameters, layers_.at(layer));
 }
 
-absl::Status CudaBackend::LoadMatrix(const WeightSource& source, const MatrixSlot& slot) {
+absl::Status CudaBackend::LoadMatrix(const WeightSource& source, const MatrixToLoad& slot) {
   const DeviceLayer& layer = layers_.at(slot.weights.layer);
-  const PackedShape& shape = layer.shapes[slot.product];
+  const PackedShape& shape = layer.shapes[slot.gemm];
   EXPERTD_RETURN_IF_ERROR(loader_->PackFactor(source, slot, shape));
   if (shape.gated && slot.factor == 0) return absl::OkStatus();
 
@@ -97,7 +97,7 @@ absl::Status CudaBackend::LoadMatrix(const WeightSource& source, const MatrixSlo
   EXPERTD_RETURN_IF_ERROR(Grow(slot.weights.layer, growth, weights_.WasteOf(bytes)));
   weights_.Expect(growth);
   EXPERTD_ASSIGN_OR_RETURN(held.data, weights_.Take(bytes, stream()));
-  return loader_->Store(shape, held, layer.matrices[slot.product] + slot.index);
+  return loader_->Store(shape, held, layer.matrices[slot.gemm] + slot.index);
 }
 
 absl::Status CudaBackend::FinishLoad() {

@@ -39,7 +39,7 @@ class CudaBackend final : public Backend {
   absl::StatusOr<Footprint> Measure() override;
   absl::Status Allocate() override;
   absl::Status LoadParameters(int layer, Parameters parameters) override;
-  absl::Status LoadMatrix(const WeightSource& source, const MatrixSlot& slot) override;
+  absl::Status LoadMatrix(const WeightSource& source, const MatrixToLoad& slot) override;
   absl::Status FinishLoad() override;
 
   std::string name_;

@@ -39,6 +39,8 @@ __device__ void AwaitUpItems(const ProductWork& work, const Item& item) {
 // Copies rows as they are, with eight threads to a row.
 template <Format kFormat, Tile kTile>
 class CopyingGatherer {
+  static constexpr bool kFp8 = HasFp8Activations(kFormat);
+
  public:
   static constexpr int kArrivals = kGatherers;
   struct Shared {};
@@ -56,14 +58,14 @@ class CopyingGatherer {
     const int own_row = thread / 8;
     const int chunk = thread % 8;
     const int steps = work.shape.steps;
-    const int row_bytes = StrideOf(work.input.width) * (IsFp8(kFormat) ? 1 : 2);
+    const int row_bytes = StrideOf(work.input.width) * (kFp8 ? 1 : 2);
     std::uint32_t offsets[kTurns];
     std::uint32_t first_scales[kScaleTurns];
 #pragma unroll
     for (int i = 0; i < kTurns; ++i)
       offsets[i] = rows[own_row + i * kRowsAtOnce] * row_bytes + chunk * 16;
 #pragma unroll
-    for (int i = 0; IsFp8(kFormat) && i < kScaleTurns; ++i)
+    for (int i = 0; kFp8 && i < kScaleTurns; ++i)
       first_scales[i] = rows[thread + i * kGatherers] * steps;
     AwaitUpItems<kTile>(work, item);
 
@@ -79,7 +81,7 @@ class CopyingGatherer {
                         target + i * kRowsAtOnce * kStepBytes, column + offsets[i]);
       }
 #pragma unroll
-      for (int i = 0; IsFp8(kFormat) && i < kScaleTurns; ++i) {
+      for (int i = 0; kFp8 && i < kScaleTurns; ++i) {
         const int row = thread + i * kGatherers;
         CopyAsyncIf<4>(row < rows.count, SharedAddress(ring.scales[stage_.index].tokens + row),
                        scales + step + first_scales[i]);

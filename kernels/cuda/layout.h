@@ -21,7 +21,11 @@ inline constexpr int kPairRows = 2 * kBlockRows;
 // The elements between two rows of activations.
 constexpr int StrideOf(int width) { return RoundUp(width, kPairRows); }
 
-constexpr int StepTerms(Format format) { return IsFp8(format) ? kStepBytes : kStepBytes / 2; }
+constexpr int StepTerms(Format format) {
+  return format == Format::kFp8Block || format == Format::kFp8Channel ? kStepBytes : kStepBytes / 2;
+}
+
+inline constexpr int kMxfp4Group = InfoOf(Format::kMxfp4).weights.block.inputs;
 
 // An MXFP4 block has 16 bytes of codes for each thread of a warpgroup, and then a word of scales
 // for each four threads: see mxfp4_codes.cuh. The other formats' blocks are swizzled rows.
@@ -37,8 +41,8 @@ constexpr int PairBytes(Format format) { return 2 * BlockBytes(format); }
 // A BF16 matrix is then squeezed (squeezed_codes.cuh), and all its pairs get the room of the one
 // with the most escapes. It stays plain if that would save less than a bit a weight, as padded
 // inputs make sure.
-inline constexpr int kLeastSqueezedBytes = PairBytes(Format::kPlain) * 12 / 16 + 64;
-inline constexpr int kMostSqueezedBytes = PairBytes(Format::kPlain) * 15 / 16;
+inline constexpr int kLeastSqueezedBytes = PairBytes(Format::kBf16) * 12 / 16 + 64;
+inline constexpr int kMostSqueezedBytes = PairBytes(Format::kBf16) * 15 / 16;
 inline constexpr int kPairAlignment = 64;  // What memory reads at once.
 
 // The byte offset of a row's 16-byte chunk, in a block or a tile of activations. The swizzle
@@ -73,17 +77,19 @@ struct alignas(8) Affine {
 // One packed matrix: Affine [rows] and StepScales [pairs, steps] if it has them, then its pairs.
 struct PackedShape {
   PackedShape() = default;
-  PackedShape(const ProductSpec& product, Format held_as, bool squeezes_plain)
+  PackedShape(const GemmSpec& product, Format held_as, bool squeezes_plain)
       : format(held_as),
-        squeezable(squeezes_plain && format == Format::kPlain &&
+        squeezable(squeezes_plain && format == Format::kBf16 &&
                    product.shape.inputs % StepTerms(format) == 0),
         gated(product.gated()),
         has_affine(product.biased() || format == Format::kFp8Channel || format == Format::kMxfp4),
         pairs(CeilDiv(product.shape.outputs * (gated ? 2 : 1), kPairRows)),
         steps(CeilDiv(product.shape.inputs, StepTerms(format))),
         scales_offset(has_affine ? pairs * kPairRows * int{sizeof(Affine)} : 0),
-        pairs_offset(RoundUp(
-            scales_offset + (IsFp8(format) ? pairs * steps * int{sizeof(StepScales)} : 0), 256)) {}
+        pairs_offset(
+            RoundUp(scales_offset +
+                        (HasFp8Activations(format) ? pairs * steps * int{sizeof(StepScales)} : 0),
+                    256)) {}
 
   std::int64_t BytesWith(int pair_bytes) const {
     return RoundUp(pairs_offset + std::int64_t{pairs} * steps * pair_bytes, 256);
@@ -93,7 +99,7 @@ struct PackedShape {
     return squeezable ? BytesWith(kLeastSqueezedBytes) : most_bytes();
   }
 
-  Format format = Format::kPlain;
+  Format format = Format::kBf16;
   bool squeezable = false;
   bool gated = false;
   bool has_affine = false;

@@ -25,7 +25,7 @@ std::int64_t Loader::WorkbenchBytes(const PackedShape& shape) {
 absl::StatusOr<std::unique_ptr<Loader>> Loader::Create(const LayerSpec& spec, std::byte* workbench,
                                                        cudaStream_t stream) {
   std::int64_t bytes = ShapeOf(spec, Role::kRouter).elements() * SizeOf(DType::kF32);
-  for (const Product product : kProducts) {
+  for (const Gemm product : kGemms) {
     // Quantised codes and their scales take no more than 16-bit ones and a float for each output.
     const MatrixShape shape = SpecOf(spec, product).shape;
     Arena arena;
@@ -68,14 +68,14 @@ absl::Status Loader::LoadParameters(const Parameters& parameters, DeviceLayer& l
   });
 }
 
-absl::Status Loader::PackFactor(const WeightSource& source, const MatrixSlot& slot,
+absl::Status Loader::PackFactor(const WeightSource& source, const MatrixToLoad& slot,
                                 const PackedShape& packed) {
   if (slot.factor == 0) {
     EXPERTD_RETURN_IF_ERROR(Check(
         cudaMemsetAsync(largest_pair_, 0, WorkbenchBytes(packed), stream_), "to clear memory"));
   }
   const MatrixShape shape = ShapeOf(spec_, slot.weights.role);
-  const Encoding encoding = EncodingFor(packed.format, spec_.compute_type, shape);
+  const Encoding encoding = EncodingFor(packed.format, shape);
   return WithStaging([&](Arena& arena, Chain& chain) {
     const auto take = [&]<typename Element>(Element, std::int64_t count) {
       return std::span(arena.Take<Element>(count), count);
@@ -84,7 +84,7 @@ absl::Status Loader::PackFactor(const WeightSource& source, const MatrixSlot& sl
     const auto scales =
         take(0.0F, encoding.quantized() ? GridOf(shape, encoding.block).elements() : 0);
     const auto bias = take(0.0F, slot.bias ? shape.outputs : 0);
-    EXPERTD_RETURN_IF_ERROR(source.Read(slot.weights, encoding.dtype, codes));
+    EXPERTD_RETURN_IF_ERROR(source.ReadAs(slot.weights, encoding.codes, codes));
     if (!scales.empty())
       EXPERTD_RETURN_IF_ERROR(source.ReadScales(slot.weights, encoding.block, scales));
     if (slot.bias) {

@@ -23,7 +23,7 @@ class Loader {
   absl::Status LoadParameters(const Parameters& parameters, DeviceLayer& layer);
 
   // A matrix takes these in order, the first for each of its factors.
-  absl::Status PackFactor(const WeightSource& source, const MatrixSlot& slot,
+  absl::Status PackFactor(const WeightSource& source, const MatrixToLoad& slot,
                           const PackedShape& packed);
   absl::StatusOr<int> ChoosePairBytes(const PackedShape& packed);
   absl::Status Store(const PackedShape& packed, const HeldMatrix& held, HeldMatrix* table_entry);

@@ -12,7 +12,7 @@ DeviceLayer::DeviceLayer(const Residency& residency, int layer, Arena& arena)
     parameters.at(number) =
         arena.Take<float>(ShapeOf(residency.spec, static_cast<Role>(number)).elements());
   }
-  for (const Product product : kProducts) {
+  for (const Gemm product : kGemms) {
     shapes[product] = {SpecOf(residency.spec, product), residency.layers.at(layer)[product],
                        residency.squeezes && residency.spec.compute_type == DType::kBF16};
     matrices[product] = arena.Take<HeldMatrix>(residency.CountOf(product));
@@ -23,8 +23,9 @@ Scratch::Scratch(const Residency& residency, Arena& arena) {
   const LayerSpec& spec = residency.spec;
   const std::int64_t tokens = residency.budget.tokens;
   const std::int64_t slots = residency.budget.slots;
-  const bool fp8 = std::ranges::any_of(
-      residency.layers, [](const auto& layer) { return std::ranges::any_of(layer.second, IsFp8); });
+  const bool fp8 = std::ranges::any_of(residency.layers, [](const auto& layer) {
+    return std::ranges::any_of(layer.second, HasFp8Activations);
+  });
   const bool f16 = spec.compute_type == DType::kF16;
   const auto take = [&](std::int64_t rows, int width, DType dtype) {
     return Matrix{arena.Take(rows * StrideOf(width) * SizeOf(dtype)), width, dtype};

@@ -19,8 +19,8 @@ struct DeviceLayer {
   std::byte* router;
   float router_scale = 1;  // What the router's weights were divided by, to fit in F16.
   std::array<float*, kNumRoles> parameters = {};  // All but the router and its gain.
-  PerProduct<PackedShape> shapes;
-  PerProduct<HeldMatrix*> matrices;  // Tables on the device. The matrices lie outside the arena.
+  PerGemm<PackedShape> shapes;
+  PerGemm<HeldMatrix*> matrices;  // Tables on the device. The matrices lie outside the arena.
 };
 
 // Rows as a product writes them, and room for them in FP8 or scaled F16 if a product takes that.

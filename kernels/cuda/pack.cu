@@ -74,7 +74,7 @@ __global__ void PackKernel(UnpackedMatrix matrix, PackedShape shape, std::byte* 
       packed + shape.pairs_offset + (2 * pair + packed_row / kBlockRows % 2) * BlockBytes(format);
   const std::int64_t element = std::int64_t{output} * matrix.shape.inputs + column;
 
-  if (format == Format::kPlain) {
+  if (format == Format::kBf16 || format == Format::kF16) {
     PackSwizzled<std::uint16_t>(matrix.codes + 2 * element, count, row, term, block);
   } else if (format == Format::kMxfp4) {
     PackMxfp4(matrix.codes + element / 2, term % kMxfp4Group == 0 ? scale() : 0, row, term, block);

@@ -62,10 +62,10 @@ Pipeline::Pipeline(const Residency& residency, const DeviceLayer& layer, const S
   const bool few = kind().given == Given::kNothing && pass_.tokens <= kFewTokens &&
                    slots <= kFewSlots && spec().num_experts <= kFewExperts &&
                    pass_.tokens * pass_.router_shape.rows <= kFewLogits;
-  pass_.regime = few ? Regime::kFew : RegimeOf(FormatOf(Product::kUp), slots, spec().num_experts);
-  pass_.tile_tokens = TileOf(FormatOf(Product::kUp), pass_.regime).item_tokens();
+  pass_.regime = few ? Regime::kFew : RegimeOf(FormatOf(Gemm::kUp), slots, spec().num_experts);
+  pass_.tile_tokens = TileOf(FormatOf(Gemm::kUp), pass_.regime).item_tokens();
   if (pass_.regime == Regime::kFew) pass_.logits = pass_.plan.few_logits;
-  for (const Product product : kProducts) {
+  for (const Gemm product : kGemms) {
     runs_[product] = residency.CountOf(product) > 0 && (IsRouted(product) || !kind().routed_only);
   }
 }
@@ -90,15 +90,15 @@ absl::Status Pipeline::Run(const Routes& routes) {
   pass_.routes = routes;
   if (f16()) scratch_.x.plain = scratch_.x.quantized;
   if (spec().latent_size == 0) {
-    Prepare(scratch_.x, {Product::kUp, Product::kSharedUp});
+    Prepare(scratch_.x, {Gemm::kUp, Gemm::kSharedUp});
   } else {
-    Prepare(scratch_.x, {Product::kLatentIn, Product::kSharedUp});
+    Prepare(scratch_.x, {Gemm::kLatentIn, Gemm::kSharedUp});
   }
   Route();
   if (spec().latent_size > 0) {
-    Project(Product::kLatentIn, scratch_.x, scratch_.v.plain);
+    Project(Gemm::kLatentIn, scratch_.x, scratch_.v.plain);
     const Norm norm = kind().routed_only ? Norm{} : spec().latent_norm;
-    Prepare(scratch_.v, {Product::kUp}, {.norm = norm, .gain = layer_[Role::kLatentGain]});
+    Prepare(scratch_.v, {Gemm::kUp}, {.norm = norm, .gain = layer_[Role::kLatentGain]});
     if (!kind().routed_only) ScaleRows(scratch_.v, pass_.tokens);
   }
   RunExperts();
@@ -120,8 +120,8 @@ absl::Status Pipeline::RunAlone(Stage stage, std::int32_t* ids) {
   return Check(chain_.error, "to run a stage");
 }
 
-void Pipeline::Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work) {
-  for (const Product taker : takers) {
+void Pipeline::Prepare(const Operand& rows, std::initializer_list<Gemm> takers, RowWork work) {
+  for (const Gemm taker : takers) {
     if (!runs_[taker]) continue;
     if (TakesFp8(taker)) work.quantized = rows.quantized;
     if (!IsShared(taker)) continue;
@@ -149,7 +149,7 @@ void Pipeline::Route() {
   LaunchPlace(pass_, chain_);
 }
 
-ProductWork Pipeline::WorkFor(Product product, const Operand& input, const Matrix& output) const {
+ProductWork Pipeline::WorkFor(Gemm product, const Operand& input, const Matrix& output) const {
   ProductWork work = {.matrices = layer_.matrices[product],
                       .shape = layer_.shapes[product],
                       .input = FormFor(product, input),
@@ -158,7 +158,7 @@ ProductWork Pipeline::WorkFor(Product product, const Operand& input, const Matri
                       .activated = IsActivated(product)};
   if (IsRouted(product) || IsShared(product)) {
     work.progress = work.routed ? pass_.plan.routed_progress : pass_.plan.shared_progress;
-    const Product up = work.routed ? Product::kUp : Product::kSharedUp;
+    const Gemm up = work.routed ? Gemm::kUp : Gemm::kSharedUp;
     if (!work.activated) work.awaited_pairs = layer_.shapes[up].pairs;
   }
   return work;
@@ -182,27 +182,26 @@ void Pipeline::Multiply(std::initializer_list<ProductWork> products) {
     work.item_pairs = halve ? 1 : TileOf(format, list.regime).pairs;
   }
   const auto plain = spec().compute_type == DType::kF16 ? LaunchF16Products : LaunchBf16Products;
-  (IsFp8(format)              ? LaunchFp8Products
+  (HasFp8Activations(format)  ? LaunchFp8Products
    : format == Format::kMxfp4 ? LaunchMxfp4Products
                               : plain)(pass_, list, chain_);
 }
 
-void Pipeline::Project(Product product, const Operand& input, const Matrix& output) {
+void Pipeline::Project(Gemm product, const Operand& input, const Matrix& output) {
   if (runs_[product]) Multiply({WorkFor(product, input, output)});
 }
 
 void Pipeline::RunExperts() {
-  const Format format = FormatOf(Product::kUp);
-  const Format shared_format = FormatOf(Product::kSharedUp);
-  const auto output_for = [&](Product down, const Operand& h) {
+  const Format format = FormatOf(Gemm::kUp);
+  const Format shared_format = FormatOf(Gemm::kSharedUp);
+  const auto output_for = [&](Gemm down, const Operand& h) {
     return TakesFp8(down) ? h.quantized : h.plain;
   };
-  const ProductWork up =
-      WorkFor(Product::kUp, routed_input(), output_for(Product::kDown, scratch_.h));
-  const ProductWork down = WorkFor(Product::kDown, scratch_.h, scratch_.y);
+  const ProductWork up = WorkFor(Gemm::kUp, routed_input(), output_for(Gemm::kDown, scratch_.h));
+  const ProductWork down = WorkFor(Gemm::kDown, scratch_.h, scratch_.y);
   // An F16 row's scale depends on all of it, so the down items cannot start as its parts are done.
   const int slots = pass_.tokens * kind().top_k;
-  if (!runs_[Product::kSharedUp]) {
+  if (!runs_[Gemm::kSharedUp]) {
     if (!f16()) return Multiply({up, down});
     Multiply({up});
     ScaleRows(scratch_.h, slots);
@@ -210,16 +209,15 @@ void Pipeline::RunExperts() {
   }
 
   const ProductWork shared_up =
-      WorkFor(Product::kSharedUp, scratch_.x, output_for(Product::kSharedDown, scratch_.shared_h));
-  const ProductWork shared_down =
-      WorkFor(Product::kSharedDown, scratch_.shared_h, scratch_.shared_y);
+      WorkFor(Gemm::kSharedUp, scratch_.x, output_for(Gemm::kSharedDown, scratch_.shared_h));
+  const ProductWork shared_down = WorkFor(Gemm::kSharedDown, scratch_.shared_h, scratch_.shared_y);
   if (f16()) {
     Multiply({shared_up, up});
     ScaleRows(scratch_.shared_h, pass_.tokens);
     ScaleRows(scratch_.h, slots);
     return Multiply({shared_down, down});
   }
-  if (format == shared_format || (IsFp8(format) && IsFp8(shared_format))) {
+  if (format == shared_format || (HasFp8Activations(format) && HasFp8Activations(shared_format))) {
     return Multiply({shared_up, up, shared_down, down});
   }
   Multiply({shared_up, shared_down});
@@ -228,14 +226,14 @@ void Pipeline::RunExperts() {
 
 void Pipeline::Finalize() {
   Sum sum = {.rows = scratch_.y, .routed = true};
-  if (runs_[Product::kLatentOut]) {
+  if (runs_[Gemm::kLatentOut]) {
     LaunchFinalize(pass_, sum, RowsOf(scratch_.v.plain, pass_.tokens), chain_);
     ScaleRows(scratch_.v, pass_.tokens);
-    Prepare(scratch_.v, {Product::kLatentOut});
-    Project(Product::kLatentOut, scratch_.v, scratch_.projected);
+    Prepare(scratch_.v, {Gemm::kLatentOut});
+    Project(Gemm::kLatentOut, scratch_.v, scratch_.projected);
     sum = {.rows = scratch_.projected};
   }
-  if (runs_[Product::kSharedDown]) {
+  if (runs_[Gemm::kSharedDown]) {
     sum.shared = scratch_.shared_y;
     sum.gates = scratch_.gates;
   }

@@ -36,23 +36,23 @@ class Pipeline {
   const LayerSpec& spec() const { return pass_.spec; }
   const BatchKind& kind() const { return pass_.kind; }
   bool f16() const { return spec().compute_type == DType::kF16; }
-  Format FormatOf(Product product) const { return layer_.shapes[product].format; }
-  bool TakesFp8(Product product) const {
+  Format FormatOf(Gemm product) const { return layer_.shapes[product].format; }
+  bool TakesFp8(Gemm product) const {
     return StoresFp8(FormatOf(product), TileOf(FormatOf(product), pass_.regime));
   }
-  const Matrix& FormFor(Product product, const Operand& rows) const {
+  const Matrix& FormFor(Gemm product, const Operand& rows) const {
     return f16() || TakesFp8(product) ? rows.quantized : rows.plain;
   }
   Operand& routed_input() { return spec().latent_size > 0 ? scratch_.v : scratch_.x; }
 
   // Adds quantisation to `work` if any of `takers` needs it, and launches it unless it is empty.
-  void Prepare(const Operand& rows, std::initializer_list<Product> takers, RowWork work = {});
+  void Prepare(const Operand& rows, std::initializer_list<Gemm> takers, RowWork work = {});
   // In an F16 layer, turns `count` F32 rows into a product's input.
   void ScaleRows(const Operand& rows, int count);
   void Route();
   void RunExperts();
-  void Project(Product product, const Operand& input, const Matrix& output);
-  ProductWork WorkFor(Product product, const Operand& input, const Matrix& output) const;
+  void Project(Gemm product, const Operand& input, const Matrix& output);
+  ProductWork WorkFor(Gemm product, const Operand& input, const Matrix& output) const;
   void Multiply(std::initializer_list<ProductWork> products);
   void Finalize();
 
@@ -61,7 +61,7 @@ class Pipeline {
   const Batch& batch_;
   Chain chain_;
   Pass pass_;
-  PerProduct<bool> runs_ = {};
+  PerGemm<bool> runs_ = {};
   int product_launches_ = 0;
 };
 

@@ -7,7 +7,7 @@ namespace expertd::gpu {
 
 template <typename ComputeType>
 struct PlainFormat {
-  static constexpr Format kFormat = Format::kPlain;
+  static constexpr Format kFormat = Format::kBf16;
   using Element = ComputeType;
   static constexpr bool kThreadsRead = false;
   template <Tile kTile>

@@ -27,7 +27,7 @@ struct ProductBlock {
   static constexpr Tile kTile = TileOf(Weights::kFormat, kRegime);
   static constexpr bool kFew = kRegime == Regime::kFew;
   static constexpr bool kWide = kRegime >= Regime::kWide;
-  static constexpr bool kFp8 = IsFp8(Weights::kFormat);
+  static constexpr bool kFp8 = HasFp8Activations(Weights::kFormat);
   static constexpr int kMultipliers = kTile.groups * kWarpgroupSize;
   static constexpr int kThreads = (1 + kTile.groups) * kWarpgroupSize;
   using Gatherer =

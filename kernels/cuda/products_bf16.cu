@@ -8,7 +8,7 @@ namespace expertd::gpu {
 namespace {
 
 struct Bf16Format : DecodedFormat<SqueezedCodes> {
-  static constexpr Format kFormat = Format::kPlain;
+  static constexpr Format kFormat = Format::kBf16;
   using Unsqueezed = PlainFormat<Element>;
   template <Tile kTile>
   using Multiplier = BlockMultiplier<Bf16Format, kTile>;

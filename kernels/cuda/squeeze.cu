@@ -12,7 +12,7 @@ constexpr int kThreads = 2 * kWarpgroupSize;
 class PairSqueezer {
  public:
   __device__ explicit PairSqueezer(const std::byte* plain_pairs) {
-    const std::byte* pair = plain_pairs + std::int64_t{blockIdx.x} * PairBytes(Format::kPlain);
+    const std::byte* pair = plain_pairs + std::int64_t{blockIdx.x} * PairBytes(Format::kBf16);
     const auto two_weights = [&](int half, int chunk) {
       const int row = 16 * warp() + 8 * half + lane() / 4;
       return reinterpret_cast<const std::uint32_t*>(pair + SwizzledOffset(row, chunk))[lane() % 4];

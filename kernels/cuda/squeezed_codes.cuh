@@ -69,7 +69,7 @@ struct SqueezedOperand {
 class SqueezedCodes {
  public:
   // `blocks` are a stage's, where a squeezed pair starts at a plain one's place.
-  __device__ void Load(const std::byte (*blocks)[BlockBytes(Format::kPlain)], int block) {
+  __device__ void Load(const std::byte (*blocks)[BlockBytes(Format::kBf16)], int block) {
     const int thread = threadIdx.x % kWarpgroupSize;
     const std::byte* start = blocks[block & ~1];
     const auto& pair = *reinterpret_cast<const SqueezedPair*>(start);

@@ -30,7 +30,7 @@ struct StageRing {
   // Used by FP8 alone.
   struct Scales {
     StepScales weights[kTile.pairs];
-    float tokens[IsFp8(kFormat) ? kTile.tokens : 1];
+    float tokens[HasFp8Activations(kFormat) ? kTile.tokens : 1];
   };
   static constexpr int kStages = kBytes / (sizeof(Stage) + sizeof(Scales));
   static constexpr int kFreers = kTile.groups * (kThreadsRead ? kWarpgroupSize : 4);

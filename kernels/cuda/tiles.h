@@ -36,7 +36,7 @@ constexpr Tile TileOf(Format format, Regime regime) {
   };
   constexpr Tile kFewTile = {1, kFewTokens, 2};
   // Two pairs give the 128 activations that share an FP8 scale.
-  if (IsFp8(format)) return pick(kFewTile, {2, 32, 2}, {2, 128, 2, 64});
+  if (HasFp8Activations(format)) return pick(kFewTile, {2, 32, 2}, {2, 128, 2, 64});
   // Decoding needs more warps to hide its latency.
   if (format == Format::kMxfp4) return pick({2, kFewTokens, 4}, {2, 32, 4}, {2, 160, 2});
   return pick(kFewTile, {1, 64, 2}, {2, 160, 2});
@@ -45,7 +45,7 @@ constexpr Tile TileOf(Format format, Regime regime) {
 // Whether activations lie in memory in E4M3. Those of a few tokens are quantised as they are read,
 // which spares a launch and lets twice as many SMs share the work.
 constexpr bool StoresFp8(Format format, const Tile& tile) {
-  return IsFp8(format) && tile.pairs == 2;
+  return HasFp8Activations(format) && tile.pairs == 2;
 }
 
 // Narrow tiles serve while the average expert fills no more than three quarters of one.

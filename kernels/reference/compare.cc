@@ -9,7 +9,7 @@
 namespace expertd::reference {
 
 double ToleranceFor(const Layer& layer, bool on_gpu) {
-  const bool fp8 = std::ranges::any_of(layer.source.FormatsOf(layer.number), IsFp8);
+  const bool fp8 = std::ranges::any_of(layer.source.FormatsOf(layer.number), HasFp8Activations);
   return on_gpu && fp8 && !layer.fp8_activations ? kFp8RowTolerance : kRowTolerance;
 }
 

@@ -55,14 +55,14 @@ void QuantizeToFp8(Vector& v) {
   }
 }
 
-// Replaces each input by a product's output for it.
-absl::Status RunProduct(const Layer& layer, Product product, int expert, Tokens& inputs) {
+// Replaces each input by a GEMM's output for it.
+absl::Status RunGemm(const Layer& layer, Gemm gemm, int expert, Tokens& inputs) {
   const LayerSpec& spec = layer.source.spec();
-  if (layer.fp8_activations && IsFp8(layer.source.FormatsOf(layer.number)[product])) {
+  if (layer.fp8_activations && HasFp8Activations(layer.source.FormatsOf(layer.number)[gemm])) {
     std::ranges::for_each(inputs, QuantizeToFp8);
   }
   std::vector<Tokens> sums;
-  for (const Factor& factor : SpecOf(spec, product).factors) {
+  for (const Factor& factor : SpecOf(spec, gemm).factors) {
     EXPERTD_ASSIGN_OR_RETURN(const auto matrix, layer.Read(factor.weights, expert));
     EXPERTD_ASSIGN_OR_RETURN(const auto bias,
                              factor.bias ? layer.Read(*factor.bias, expert) : std::vector<float>());
@@ -70,7 +70,7 @@ absl::Status RunProduct(const Layer& layer, Product product, int expert, Tokens&
     for (const Vector& v : inputs) sums.back().push_back(Apply(matrix, v, bias));
   }
   if (!sums.empty()) inputs = sums[0];
-  for (std::size_t t = 0; t < inputs.size() && IsActivated(product); ++t) {
+  for (std::size_t t = 0; t < inputs.size() && IsActivated(gemm); ++t) {
     for (std::size_t i = 0; i < inputs[t].size(); ++i) {
       inputs[t][i] =
           ActivationOf(spec.activation, sums[0][t][i], sums.size() == 2 ? sums[1][t][i] : 1);
@@ -97,8 +97,8 @@ absl::StatusOr<Tokens> RoutedSum(const Layer& layer, const Tokens& v, const Rout
       rows.push_back(
           Times(v[slot / routes.top_k], spec.weight_on_input ? routes.weights[slot] : 1));
     }
-    EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kUp, expert, rows));
-    EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kDown, expert, rows));
+    EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kUp, expert, rows));
+    EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kDown, expert, rows));
     for (std::size_t i = 0; i < slots.size(); ++i) {
       const Vector y = spec.gain_before_output_norm
                            ? Normalized(WithGain(rows[i], norm, gain), norm)
@@ -115,16 +115,16 @@ absl::StatusOr<Tokens> Block(const Layer& layer, const Tokens& x, const Routes& 
   const LayerSpec& spec = layer.source.spec();
   EXPERTD_ASSIGN_OR_RETURN(const auto gain, layer.Read(Role::kLatentGain));
   Tokens v = x;
-  EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kLatentIn, 0, v));
+  EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kLatentIn, 0, v));
   for (Vector& row : v) row = WithGain(Normalized(row, spec.latent_norm), spec.latent_norm, gain);
   EXPERTD_ASSIGN_OR_RETURN(Tokens out, RoutedSum(layer, v, routes, experts));
-  EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kLatentOut, 0, out));
+  EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kLatentOut, 0, out));
   if (spec.shared_width == 0 || experts.first > 0) return out;
 
   EXPERTD_ASSIGN_OR_RETURN(const auto gate, layer.Read(Role::kSharedWeight));
   Tokens shared = x;
-  EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kSharedUp, 0, shared));
-  EXPERTD_RETURN_IF_ERROR(RunProduct(layer, Product::kSharedDown, 0, shared));
+  EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kSharedUp, 0, shared));
+  EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kSharedDown, 0, shared));
   for (std::size_t t = 0; t < x.size(); ++t) {
     Add(out[t], Times(shared[t], gate.empty() ? 1 : Sigmoid(Apply(gate, x[t])[0])));
   }

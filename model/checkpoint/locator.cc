@@ -159,8 +159,9 @@ class LayerLocator {
     if (IsVector(role)) return {{outputs}};
     if (matrix.transposed) return {{inputs, outputs}};
     if (matrix.codes.dtype() != DType::kU8) return {{outputs, inputs}};
-    const int groups = CeilDiv(inputs, kMxfp4Group);
-    return {{outputs, groups * kMxfp4Group / 2}, {outputs, groups, kMxfp4Group / 2}};
+    const int groups = CeilDiv(inputs, InfoOf(Format::kMxfp4).weights.block.inputs);
+    return {{outputs, groups * InfoOf(Format::kMxfp4).weights.block.inputs / 2},
+            {outputs, groups, InfoOf(Format::kMxfp4).weights.block.inputs / 2}};
   }
 
   absl::StatusOr<MatrixShape> BlockOf(const StoredMatrix& matrix, const Slab& scales,
@@ -172,7 +173,7 @@ class LayerLocator {
       return Invalid(scales.name, ": expected ", mxfp4 ? "" : "F32, BF16, F16, ",
                      "F8_E8M0 or U8, got ", DTypeText(scales.dtype()));
     }
-    if (mxfp4 && whole.inputs % kMxfp4Group != 0) {
+    if (mxfp4 && whole.inputs % InfoOf(Format::kMxfp4).weights.block.inputs != 0) {
       return Invalid(matrix.codes.name, ": MXFP4 needs a multiple of 32 inputs, got ",
                      whole.inputs);
     }
@@ -183,7 +184,8 @@ class LayerLocator {
       return Invalid(scales.name, " has the shape ", ShapeText(scales.tensor.entry.shape),
                      ", and quantization_config has no weight_block_size to explain it");
     }
-    MatrixShape block = mxfp4 ? MatrixShape{1, kMxfp4Group} : *fp8_block_;
+    MatrixShape block =
+        mxfp4 ? MatrixShape{1, InfoOf(Format::kMxfp4).weights.block.inputs} : *fp8_block_;
     if (matrix.transposed) std::swap(block.outputs, block.inputs);
     const MatrixShape grid = GridOf(whole, block);
     const Shape shape =

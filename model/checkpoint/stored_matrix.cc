@@ -43,12 +43,14 @@ void Transpose(const StoredMatrix& matrix, const std::byte* source, std::byte* o
 }  // namespace
 
 Encoding StoredMatrix::encoding() const {
-  if (!scales) return {codes.dtype(), shape};
+  if (!scales) return {CodeTypeOf(codes.dtype()), shape};
   // A half that begins within a block has its own blocks cut finer.
   const int outputs = block.outputs >= whole.outputs ? shape.outputs
                       : output_step == 1             ? std::gcd(first_output, block.outputs)
                                                      : 1;
-  return {codes.dtype(), {outputs, block.inputs}};
+  if (codes.dtype() == DType::kU8)
+    return {CodeType::kE2M1, {outputs, block.inputs}, DType::kF8E8M0};
+  return {CodeTypeOf(codes.dtype()), {outputs, block.inputs}};
 }
 
 absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
@@ -88,7 +90,7 @@ absl::Status StoredMatrix::ReadScales(MatrixShape wanted, std::span<float> out) 
       const std::int64_t input = column * wanted.inputs / block.inputs;
       const float scale =
           values[transposed ? input * own.outputs + output : output * own.inputs + input];
-      if (codes.dtype() == DType::kU8 && !(scale <= kMaxMxfp4Scale)) {
+      if (codes.dtype() == DType::kU8 && !(scale <= InfoOf(Format::kMxfp4).max_scale)) {
         return Invalid(scales->name, " holds the scale ", scale, "; the most supported is 2^64");
       }
       out[row * grid.inputs + column] = scale;

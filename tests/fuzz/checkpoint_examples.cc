@@ -87,9 +87,10 @@ class Header {
     };
     const DType dtype = !IsLarge(role) || dice_.OneIn(10) ? AnyFloat() : dtype_;
     if (IsVector(role)) return add("", dtype, {shape.outputs});
-    if (dtype == DType::kU8 && shape.inputs % kMxfp4Group == 0) {
-      const int groups = shape.inputs / kMxfp4Group;
-      add("_blocks", dtype, {shape.outputs, groups, kMxfp4Group / 2});
+    if (dtype == DType::kU8 && shape.inputs % InfoOf(Format::kMxfp4).weights.block.inputs == 0) {
+      const int groups = shape.inputs / InfoOf(Format::kMxfp4).weights.block.inputs;
+      add("_blocks", dtype,
+          {shape.outputs, groups, InfoOf(Format::kMxfp4).weights.block.inputs / 2});
       return add("_scales", dice_.Pick({dtype, DType::kF8E8M0}), {shape.outputs, groups});
     }
     if (IsFloat(dtype)) return add("", dtype, oriented(shape));

@@ -58,9 +58,9 @@ void WriteFiles(const std::filesystem::path& folder, const std::vector<std::stri
 // Reads as the backends do, into buffers of the exact size.
 absl::Status ReadMatrix(const WeightSource& source, MatrixId id, Format format) {
   const MatrixShape shape = ShapeOf(source.spec(), id.role);
-  const Encoding held = EncodingFor(format, source.spec().compute_type, shape);
+  const Encoding held = EncodingFor(format, shape);
   std::vector<std::byte> codes(held.BytesOf(shape));
-  EXPERTD_RETURN_IF_ERROR(source.Read(id, held.dtype, codes));
+  EXPERTD_RETURN_IF_ERROR(source.ReadAs(id, held.codes, codes));
   if (!held.quantized()) return absl::OkStatus();
   std::vector<float> scales(GridOf(shape, held.block).elements());
   return source.ReadScales(id, held.block, scales);
@@ -68,15 +68,14 @@ absl::Status ReadMatrix(const WeightSource& source, MatrixId id, Format format) 
 
 absl::Status ReadLayer(const WeightSource& source, int layer) {
   EXPERTD_RETURN_IF_ERROR(source.ReadParameters(layer).status());
-  const PerProduct<Format> formats = source.FormatsOf(layer);
-  for (const Product product : kProducts) {
-    const int expert = IsRouted(product) ? source.spec().num_experts - 1 : 0;
-    for (const Factor& factor : SpecOf(source.spec(), product).factors) {
+  const PerGemm<Format> formats = source.FormatsOf(layer);
+  for (const Gemm gemm : kGemms) {
+    const int expert = IsRouted(gemm) ? source.spec().num_experts - 1 : 0;
+    for (const Factor& factor : SpecOf(source.spec(), gemm).factors) {
       if (factor.bias) {
         EXPERTD_RETURN_IF_ERROR(source.ReadValues({layer, *factor.bias, expert}).status());
       }
-      EXPERTD_RETURN_IF_ERROR(
-          ReadMatrix(source, {layer, factor.weights, expert}, formats[product]));
+      EXPERTD_RETURN_IF_ERROR(ReadMatrix(source, {layer, factor.weights, expert}, formats[gemm]));
     }
   }
   return absl::OkStatus();

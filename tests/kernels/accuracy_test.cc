@@ -55,7 +55,7 @@ TEST_P(Accuracy, ClampsHoldAtEveryBatchSize) {
   LayerSpec spec = kBlockedSpec;
   spec.activation = kClampedSwiglu;
   spec.has_biases = true;
-  for (const Format format : kAllFormats) {
+  for (const Format format : Bf16LayerFormats()) {
     LoadedLayer layer(NewBackend(), spec, 300, format);
     for (const int tokens : {1, 300}) {
       std::vector<float> x = RandomTokens(spec, tokens, 5);
@@ -166,14 +166,14 @@ TEST_P(Accuracy, EverySlotOfACallersRoutesCounts) {
 
 TEST_P(Accuracy, TheLastExpertCanTakeEveryRow) {
   const LayerSpec spec = {.hidden_size = 288, .expert_width = 352, .num_experts = 5, .top_k = 1};
-  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
+  for (const Format format : {Format::kBf16, Format::kFp8Block, Format::kMxfp4}) {
     for (const int rows : {1, 33, 65, 127, 129, 241, 321, 1024}) {
       const Form routes = {
           .top_k = 1, .ids = std::vector(rows, 4), .weights = std::vector(rows, 1.0F)};
       EXPECT_THAT(
           LoadedLayer(NewBackend(), spec, rows, format).Check(RandomTokens(spec, rows, 8), routes),
           IsOk())
-          << rows << " rows of " << FormatName(format, spec.compute_type);
+          << rows << " rows of " << FormatName(format);
     }
   }
 }

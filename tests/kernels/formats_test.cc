@@ -46,7 +46,7 @@ TEST_P(Formats, Mxfp4AgreesWithItsValuesHeldPlain) {
 
    private:
     Encoding EncodingOf(MatrixId id) const override {
-      return {DType::kBF16, ShapeOf(spec(), id.role)};
+      return {CodeType::kBF16, ShapeOf(spec(), id.role)};
     }
     absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
       return CreateDemoWeights(spec(), 1, Format::kMxfp4)->Read(id, DType::kBF16, out);
@@ -78,14 +78,13 @@ TEST_P(Formats, SharedExpertsAndProjectionsMayHaveAnotherFormat) {
   LayerSpec spec = kBlockedSpec;
   spec.shared_width = 288;
   spec.shared_gated = true;
-  for (const Format routed : kAllFormats) {
-    for (const Format others : kAllFormats) {
-      spec.latent_size = IsFp8(routed) && IsFp8(others) ? 0 : 352;
+  for (const Format routed : Bf16LayerFormats()) {
+    for (const Format others : Bf16LayerFormats()) {
+      spec.latent_size = HasFp8Activations(routed) && HasFp8Activations(others) ? 0 : 352;
       LoadedLayer layer(NewBackend(), CreateDemoWeights(spec, 1, routed, others), 200);
       for (const int tokens : {2, 200}) {
         EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk())
-            << FormatName(routed, spec.compute_type) << " with "
-            << FormatName(others, spec.compute_type) << ", " << tokens << " tokens";
+            << FormatName(routed) << " with " << FormatName(others) << ", " << tokens << " tokens";
       }
     }
   }

@@ -42,13 +42,13 @@ TEST_P(Invariance, NoBatchSizeIsSpecial) {
   // In BF16, a GPU squeezes the down matrix and keeps the other, with its padding, plain.
   const LayerSpec spec = {.hidden_size = 160, .expert_width = 192, .num_experts = 1, .top_k = 1};
   const std::vector<float> x = RandomTokens(spec, 530, 2);
-  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
+  for (const Format format : {Format::kBf16, Format::kFp8Block, Format::kMxfp4}) {
     LoadedLayer layer(NewBackend(), spec, 530, format);
     const std::vector<float> all = layer.Run(x).output;
     for (int tokens = 1; tokens < 530; ++tokens) {
       ASSERT_TRUE(
           SameBits(layer.Run(RowsOf(x, 160, 0, tokens)).output, RowsOf(all, 160, 0, tokens)))
-          << tokens << " tokens of " << FormatName(format, spec.compute_type);
+          << tokens << " tokens of " << FormatName(format);
     }
   }
 }
@@ -56,15 +56,12 @@ TEST_P(Invariance, NoBatchSizeIsSpecial) {
 // Masked routes hold the mean load, and so the kind of tile, while one expert's rows pass through
 // every width.
 TEST_P(Invariance, NoExpertsLoadIsSpecial) {
-  for (const auto& [format, compute_type] : {std::pair(Format::kPlain, DType::kBF16),
-                                             {Format::kPlain, DType::kF16},
-                                             {Format::kFp8Block, DType::kBF16},
-                                             {Format::kMxfp4, DType::kBF16}}) {
+  for (const Format format : {Format::kBf16, Format::kF16, Format::kFp8Block, Format::kMxfp4}) {
     for (const bool gated : {true, false}) {
       // In BF16 the down matrix is squeezed, and has one step or two.
-      const int width = format == Format::kPlain ? (gated ? 64 : 128) : 160;
+      const int width = IsQuantized(format) ? 160 : (gated ? 64 : 128);
       LayerSpec spec = {160, width, 4, 1, {}, {.gated = gated}};
-      spec.compute_type = compute_type;
+      if (format == Format::kF16) spec.compute_type = DType::kF16;
       LoadedLayer layer(NewBackend(), spec, 660, format);
       const std::vector<float> x = RandomTokens(spec, 660, 2);
       const auto run = [&](int tokens, int rows) {
@@ -76,7 +73,7 @@ TEST_P(Invariance, NoExpertsLoadIsSpecial) {
       for (const int tokens : {80, 330, 660}) {
         for (int rows = 3; rows <= std::min(tokens, 330); rows += 7) {
           ASSERT_TRUE(SameBits(RowsOf(run(tokens, rows), 160, 0, rows), RowsOf(all, 160, 0, rows)))
-              << rows << " of " << tokens << " in " << FormatName(format, compute_type);
+              << rows << " of " << tokens << " in " << FormatName(format);
         }
       }
     }
@@ -165,16 +162,19 @@ LayerSpec FullSpec() {
 }
 
 void ForEachLayer(const std::function<void(const LayerSpec&, Format)>& visit) {
-  visit(kRaggedSpec, Format::kPlain);
-  for (const Format format : {Format::kPlain, Format::kFp8Block, Format::kMxfp4}) {
-    SCOPED_TRACE(FormatName(format, DType::kBF16));
+  visit(kRaggedSpec, Format::kBf16);
+  for (const Format format : {Format::kBf16, Format::kFp8Block, Format::kMxfp4}) {
+    SCOPED_TRACE(FormatName(format));
     visit(FullSpec(), format);
   }
+  LayerSpec f16 = FullSpec();
+  f16.compute_type = DType::kF16;
+  visit(f16, Format::kF16);
   LayerSpec squeezable = FullSpec();  // With no padded columns, a GPU holds it in 12 bits.
   squeezable.hidden_size = 448;
   squeezable.expert_width = squeezable.latent_size = 192;
   squeezable.shared_width = 64;
-  visit(squeezable, Format::kPlain);
+  visit(squeezable, Format::kBf16);
 }
 
 TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {

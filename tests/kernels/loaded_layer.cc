@@ -40,7 +40,7 @@ LoadedLayer::LoadedLayer(std::unique_ptr<Backend> backend, std::unique_ptr<Weigh
 }
 
 LoadedLayer::LoadedLayer(std::unique_ptr<Backend> backend, const LayerSpec& spec, int max_tokens,
-                         Format format)
+                         std::optional<Format> format)
     : LoadedLayer(std::move(backend), CreateDemoWeights(spec, 1, format), max_tokens) {}
 
 BatchKind LoadedLayer::KindOf(const Form& form) const {

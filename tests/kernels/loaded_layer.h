@@ -1,7 +1,9 @@
 // Layer 0 of a model on a backend, called with plain vectors.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <span>
@@ -39,7 +41,7 @@ class LoadedLayer {
               int max_tokens, std::optional<ExpertRange> experts = std::nullopt,
               bool squeezes = true);
   LoadedLayer(std::unique_ptr<Backend> backend, const LayerSpec& spec, int max_tokens,
-              Format format = Format::kPlain);
+              std::optional<Format> format = std::nullopt);
 
   const LayerSpec& spec() const { return source_->spec(); }
   const Footprint& footprint() const { return backend_->footprint(); }
@@ -73,7 +75,11 @@ inline constexpr LayerSpec kRaggedSpec = {
 inline constexpr LayerSpec kBlockedSpec = {
     .hidden_size = 416, .expert_width = 160, .num_experts = 12, .top_k = 3};
 
-inline constexpr std::array kAllFormats = {Format::kPlain, Format::kFp8Block, Format::kFp8Channel,
-                                           Format::kMxfp4};
+// Those that a BF16 layer can hold.
+inline std::vector<Format> Bf16LayerFormats() {
+  std::vector<Format> formats = {Format::kBf16};
+  std::ranges::copy_if(kFormats, std::back_inserter(formats), IsQuantized);
+  return formats;
+}
 
 }  // namespace expertd

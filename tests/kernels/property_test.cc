@@ -92,16 +92,18 @@ EXPERTD_ON_EVERY_DEVICE(Property);
 TEST_P(Property, RandomLayersMatchTheReferenceInAnyBatch) {
   for (int seed = 0; seed < 200; ++seed) {
     Dice dice(seed);
-    const Format routed = dice.OneIn(4) ? Format::kPlain : kAllFormats.at(seed % 4);
-    Format others = dice.OneIn(2) ? routed : kAllFormats.at(dice.From(0, 3));
-    const LayerSpec spec = DrawSpec(dice, routed != Format::kPlain || others != Format::kPlain);
+    const std::vector<Format> formats = Bf16LayerFormats();
+    Format routed = dice.OneIn(4) ? Format::kBf16 : formats.at(seed % formats.size());
+    Format others =
+        dice.OneIn(2) ? routed : formats.at(dice.From(0, static_cast<int>(formats.size()) - 1));
+    const LayerSpec spec = DrawSpec(dice, IsQuantized(routed) || IsQuantized(others));
+    if (spec.compute_type == DType::kF16) routed = others = Format::kF16;
     // The tolerance for FP8 is that of one expert, not of a chain of quantised products.
-    if (spec.latent_size > 0 && IsFp8(others)) others = Format::kPlain;
+    if (spec.latent_size > 0 && HasFp8Activations(others)) others = Format::kBf16;
     const int first_expert = dice.OneIn(5) ? dice.From(0, spec.num_experts - 1) : 0;
     const int tokens = dice.From(1, dice.OneIn(3) ? 1500 : 40);
-    SCOPED_TRACE(testing::Message()
-                 << "seed " << seed << ": " << tokens << " tokens, "
-                 << FormatName(routed, spec.compute_type) << ", " << OptionsText(spec));
+    SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << tokens << " tokens, "
+                                    << FormatName(routed) << ", " << OptionsText(spec));
     LoadedLayer layer(NewBackend(), CreateDemoWeights(spec, 1, routed, others), tokens,
                       ExpertRange{first_expert, spec.num_experts - first_expert});
     const Form form = DrawForm(dice, spec, tokens);

@@ -16,14 +16,14 @@ namespace {
 
 using Bits = std::vector<std::uint16_t>;
 
-constexpr int kPairWeights = PairBytes(Format::kPlain) / 2;
+constexpr int kPairWeights = PairBytes(Format::kBf16) / 2;
 
 class SqueezedBits : public DeviceTest {
  protected:
   // Squeezes a matrix, whatever that saves, and expects the same back. Returns each pair's size.
   static std::vector<int> RoundTrip(const Bits& weights, int inputs) {
     const MatrixShape matrix = {static_cast<int>(weights.size() / inputs), inputs};
-    const PackedShape shape({matrix, {Factor()}}, Format::kPlain, true);
+    const PackedShape shape({matrix, {Factor()}}, Format::kBf16, true);
     const int count = shape.pairs * shape.steps;
     const auto allocate = [](std::int64_t bytes) { return AllocateDevice(bytes, nullptr).value(); };
     const auto run = [](auto launch, const auto&... arguments) {
@@ -44,7 +44,7 @@ class SqueezedBits : public DeviceTest {
 
     const DeviceMemory surveyed = allocate(count * std::int64_t{sizeof(int)});
     for (std::int64_t pair = 0; pair < count; ++pair) {
-      run(LaunchSurvey, plain.get() + pair * PairBytes(Format::kPlain), 1,
+      run(LaunchSurvey, plain.get() + pair * PairBytes(Format::kBf16), 1,
           reinterpret_cast<int*>(surveyed.get()) + pair);
     }
     std::vector<int> sizes = fetch(std::vector<int>(count), surveyed);
@@ -79,7 +79,7 @@ TEST_P(SqueezedBits, EveryPatternComesBackAmongItsNeighbours) {
 TEST_P(SqueezedBits, EveryPatternComesBackWhenEveryThreadEscapes) {
   Bits patterns = EveryPattern();
   std::ranges::shuffle(patterns, std::mt19937(1));
-  EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(PairBytes(Format::kPlain))));
+  EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(PairBytes(Format::kBf16))));
 }
 
 TEST_P(SqueezedBits, EveryPatternComesBackAsAnOutlierAtAnyScale) {

@@ -26,7 +26,7 @@ class PrunedWeights final : public WeightSource {
 
  private:
   Encoding EncodingOf(MatrixId id) const override {
-    return {DType::kBF16, ShapeOf(spec(), id.role)};
+    return {CodeType::kBF16, ShapeOf(spec(), id.role)};
   }
 
   absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {

@@ -7,7 +7,7 @@ namespace expertd::gpu {
 namespace {
 
 __global__ void UnsqueezeKernel(const std::byte* pairs, int pair_bytes, std::byte* plain_pairs) {
-  using Block = std::byte[BlockBytes(Format::kPlain)];
+  using Block = std::byte[BlockBytes(Format::kBf16)];
   const std::int64_t pair = blockIdx.x;
   SqueezedCodes codes;
   codes.Load(reinterpret_cast<const Block*>(pairs + pair * pair_bytes),
@@ -19,7 +19,7 @@ __global__ void UnsqueezeKernel(const std::byte* pairs, int pair_bytes, std::byt
     for (int r = 0; r < 4; ++r) {
       const int row = threadIdx.x / kWarpSize * 16 + r % 2 * 8 + threadIdx.x % kWarpSize / 4;
       std::byte* chunk =
-          plain_pairs + pair * PairBytes(Format::kPlain) + SwizzledOffset(row, 2 * k + r / 2);
+          plain_pairs + pair * PairBytes(Format::kBf16) + SwizzledOffset(row, 2 * k + r / 2);
       reinterpret_cast<std::uint32_t*>(chunk)[threadIdx.x % 4] = registers[r];
     }
   }

@@ -129,7 +129,7 @@ TEST_F(Checkpoint, Fp8NeedsItsScalesAndWidensAmongPlainExperts) {
               IsInvalid(scales +
                         " has the shape [2, 2], and quantization_config has no weight_block_size"));
   const Model model = Open({{"quantization_config", {{"weight_block_size", {2, 3}}}}}).value();
-  EXPECT_EQ(model.weights->FormatsOf(1)[Product::kUp], Format::kPlain);
+  EXPECT_EQ(model.weights->FormatsOf(1)[Gemm::kUp], Format::kBf16);
   EXPECT_THAT(model.weights->ReadValues({1, Role::kUp, 1}).value(), testing::Each(8));
 }
 

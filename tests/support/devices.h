@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/devices.h"
+#include "kernels/devices/devices.h"
 #include "model/demo.h"
 #include "tensor/dtype.h"
 

@@ -87,7 +87,7 @@ class FakeBackend final : public Backend {
   absl::Status LoadParameters(int layer, Parameters /*parameters*/) override {
     return Grow(layer, growth_, 0);
   }
-  absl::Status LoadMatrix(const WeightSource& /*source*/, const MatrixSlot& /*slot*/) override {
+  absl::Status LoadMatrix(const WeightSource& /*source*/, const MatrixToLoad& /*matrix*/) override {
     return absl::OkStatus();
   }
 

@@ -25,7 +25,7 @@ class FunctionWeights final : public WeightSource {
 
  private:
   Encoding EncodingOf(MatrixId id) const override {
-    return {DType::kF32, ShapeOf(spec(), id.role)};
+    return {CodeType::kF32, ShapeOf(spec(), id.role)};
   }
 
   absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {

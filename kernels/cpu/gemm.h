@@ -32,7 +32,7 @@ class Activations {
 };
 
 // output[row] = round(activation(row_weights[row] * matrix * input[input_of_row[row]] + bias))
-struct ProductJob {
+struct GemmJob {
   std::span<const PackedMatrix> matrices;
   std::span<const int> first_row;  // Matrix m takes the rows from first_row[m] to first_row[m + 1].
   const Activations& input;
@@ -44,6 +44,6 @@ struct ProductJob {
   std::span<const float> row_weights;
 };
 
-void RunProduct(const ProductJob& job, int threads);
+void RunGemm(const GemmJob& job, int threads);
 
 }  // namespace expertd::cpu

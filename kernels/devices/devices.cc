@@ -1,4 +1,4 @@
-#include "kernels/devices.h"
+#include "kernels/devices/devices.h"
 
 #include <utility>
 

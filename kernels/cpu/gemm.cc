@@ -1,4 +1,4 @@
-#include "kernels/cpu/products.h"
+#include "kernels/cpu/gemm.h"
 
 #include <algorithm>
 #include <array>
@@ -21,7 +21,7 @@ struct Task {
 };
 
 // From one row's sums for one panel to its outputs.
-void Finish(const ProductJob& job, std::span<float> sums, float weight, const float* biases,
+void Finish(const GemmJob& job, std::span<float> sums, float weight, const float* biases,
             std::span<float> out) {
   for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] * weight + biases[i];
   if (job.activation == nullptr) {
@@ -37,7 +37,7 @@ void Finish(const ProductJob& job, std::span<float> sums, float weight, const fl
   RoundTo(job.rounding, out);
 }
 
-void RunTask(const ProductJob& job, const Task& task) {
+void RunTask(const GemmJob& job, const Task& task) {
   const PackedMatrix& matrix = *task.matrix;
   std::array<const float*, kRowsPerTask> inputs;
   for (int r = 0, row = task.first_row; r < task.rows; ++r, ++row) {
@@ -59,7 +59,7 @@ void RunTask(const ProductJob& job, const Task& task) {
 
 }  // namespace
 
-void RunProduct(const ProductJob& job, int threads) {
+void RunGemm(const GemmJob& job, int threads) {
   std::vector<Task> tasks;
   for (std::size_t m = 0; m < job.matrices.size(); ++m) {
     const int end = job.first_row[m + 1];

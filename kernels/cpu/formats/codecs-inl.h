@@ -1,0 +1,44 @@
+// The CPU's codec for each type of code. Formats that differ only in their blocks share one.
+//
+// A codec works on a panel (panels.h), whose outputs are two halves of one vector each. It has:
+//   Pack        writes one output's row of codes into a lane of the zeroed panel;
+//   LoadScales  gives a half's scales for a group of inputs, at vector 2 * group + half;
+//   Decode      gives a half's weights for one input;
+//   kScaleType  the type in which the panel holds scales, if the codes are quantised;
+//   IsNan       only if Decode would read a NaN code as a number.
+#if defined(EXPERTD_CPU_FORMATS_CODECS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef EXPERTD_CPU_FORMATS_CODECS_INL_H_
+#undef EXPERTD_CPU_FORMATS_CODECS_INL_H_
+#else
+#define EXPERTD_CPU_FORMATS_CODECS_INL_H_
+#endif
+
+#include "kernels/cpu/formats/e2m1-inl.h"
+#include "kernels/cpu/formats/e4m3-inl.h"
+#include "kernels/cpu/formats/float-inl.h"
+#include "model/formats.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace expertd::cpu::HWY_NAMESPACE {
+
+// Calls `visit` with a value of the codec's type.
+template <typename Visitor>
+void WithCodec(CodeType type, const Visitor& visit) {
+  switch (type) {
+    case CodeType::kF32:
+      return visit(FloatCodec<float>());
+    case CodeType::kBF16:
+      return visit(FloatCodec<hwy::bfloat16_t>());
+    case CodeType::kF16:
+      return visit(FloatCodec<hwy::float16_t>());
+    case CodeType::kE4M3:
+      return visit(E4m3Codec());
+    case CodeType::kE2M1:
+      return visit(E2m1Codec());
+  }
+}
+
+}  // namespace expertd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

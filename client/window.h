@@ -6,8 +6,8 @@
 
 namespace expertd {
 
-// Enough for the server to fill one batch while it runs another, so it grows with a batch's time.
-// More would come in bursts that keep small calls waiting. Thread-safe.
+// The window must let the server fill its next batch while it runs one, so it grows with a batch's
+// time. A wider one would send bursts that keep small calls waiting. Thread-safe.
 class Window {
  public:
   int pieces() const { return pieces_; }

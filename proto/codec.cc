@@ -16,16 +16,21 @@ namespace {
 namespace pb = google::protobuf;
 
 static_assert(static_cast<int>(DType::kBF16) == v1::DTYPE_BF16 &&
-              static_cast<int>(DType::kF16) == v1::DTYPE_F16 &&
-              static_cast<int>(DType::kF32) == v1::DTYPE_F32 &&
-              static_cast<int>(DType::kI32) == v1::DTYPE_I32 &&
-              static_cast<int>(DType::kI64) == v1::DTYPE_I64 &&
-              static_cast<int>(DType::kF8E4M3) == v1::DTYPE_F8_E4M3);
+                  static_cast<int>(DType::kF16) == v1::DTYPE_F16 &&
+                  static_cast<int>(DType::kF32) == v1::DTYPE_F32 &&
+                  static_cast<int>(DType::kI32) == v1::DTYPE_I32 &&
+                  static_cast<int>(DType::kI64) == v1::DTYPE_I64 &&
+                  static_cast<int>(DType::kF8E4M3) == v1::DTYPE_F8_E4M3,
+              "ToWire and FromWire cast between the two");
 
 // Far above any real header. It bounds the time and memory that a hostile one can cost.
 constexpr int kMaxHeaderBytes = 16 << 10;
 
 enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+
+// A field's tag has its wire type in the low bits, and its number above them.
+constexpr int kWireTypeBits = 3;
+constexpr std::uint32_t kWireTypeMask = (1 << kWireTypeBits) - 1;
 
 // How a value of `field` is written when it is not packed.
 WireType WireTypeOfOne(const pb::FieldDescriptor& field) {
@@ -53,7 +58,7 @@ WireType WireTypeOfOne(const pb::FieldDescriptor& field) {
 std::string FieldPrefix(int field, std::size_t length) {
   std::array<std::uint8_t, 16> bytes = {};
   std::uint8_t* end =
-      pb::io::CodedOutputStream::WriteTagToArray(field << 3 | kDelimited, bytes.data());
+      pb::io::CodedOutputStream::WriteTagToArray(field << kWireTypeBits | kDelimited, bytes.data());
   end = pb::io::CodedOutputStream::WriteVarint64ToArray(length, end);
   return {bytes.data(), end};
 }
@@ -78,7 +83,8 @@ grpc::ByteBuffer Encode(const pb::Message& header, std::span<const OutgoingTenso
   return {slices.data(), slices.size()};
 }
 
-// Walks a message's fields, copying them into a header but for tensors' data, whose place it notes.
+// Walks a message's fields. Those that hold tensor data stay where they are, and it notes their
+// place. All others are copied into the header.
 class Payloads::Splitter {
  public:
   Splitter(Payloads& payloads, pb::io::CodedInputStream& input, IsData is_data)
@@ -91,15 +97,16 @@ class Payloads::Splitter {
       const int start = input_.CurrentPosition();
       const std::uint32_t tag = input_.ReadTag();
       const int after_tag = input_.CurrentPosition();
-      const int number = static_cast<int>(tag >> 3);
-      const bool delimited = (tag & 7) == kDelimited;
-      const std::optional<int> size = ReadUpToBody(tag & 7, end);
+      const int number = static_cast<int>(tag >> kWireTypeBits);
+      const std::uint32_t wire_type = tag & kWireTypeMask;
+      const bool delimited = wire_type == kDelimited;
+      const std::optional<int> size = ReadUpToBody(wire_type, end);
       if (number == 0 || !size) return false;
       const Range body = {.begin = input_.CurrentPosition(), .size = *size};
       if (!Spend(body.begin - start)) return false;
 
       const pb::FieldDescriptor* field = type.FindFieldByNumber(number);
-      const bool known = field != nullptr && (delimited || (tag & 7) == WireTypeOfOne(*field));
+      const bool known = field != nullptr && (delimited || wire_type == WireTypeOfOne(*field));
       Place place = {.field = outer.field, .index = outer.index, .leaf = number};
       if (known && outer.field == 0) {
         place = {

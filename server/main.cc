@@ -52,7 +52,7 @@ ABSL_FLAG(std::string, tls_ca, "",
 ABSL_FLAG(bool, allow_unauthenticated, false,
           "Let --listen go beyond loopback, in plaintext and open to anyone.");
 ABSL_FLAG(int, max_batch_tokens, 4096,
-          "The most tokens in a batch. Larger requests run in pieces.");
+          "The most tokens in a batch. A larger request takes several.");
 ABSL_FLAG(int, queue_mib, 1024,
           "Memory for calls in progress. When it is full, calls get UNAVAILABLE.");
 ABSL_FLAG(absl::Duration, batch_timeout, absl::ZeroDuration(),
@@ -221,9 +221,10 @@ absl::Status LoadWithProgress(Server& server, const std::string& what, const sig
 }
 
 absl::Status Serve(const std::vector<std::string>& arguments) {
-  if (!arguments.empty())
+  if (!arguments.empty()) {
     return Invalid("unexpected argument '", arguments[0],
                    "'; a preset goes as --demo=PRESET, and see --help");
+  }
   // An arena keeps the most that it ever held. With one for each of gRPC's threads, memory would
   // creep up under load; with just one, the threads would wait for each other.
   mallopt(M_ARENA_MAX, 2);

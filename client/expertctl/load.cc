@@ -50,7 +50,11 @@ class Caller {
 
   void Work() {
     prctl(PR_SET_TIMERSLACK, 1);  // Or each sleep would be up to 50 µs late.
-    run_.plan.rate > 0 ? RunOpenLoop() : RunClosedLoop();
+    if (run_.plan.rate > 0) {
+      RunOpenLoop();
+    } else {
+      RunClosedLoop();
+    }
   }
 
  private:

@@ -16,19 +16,20 @@ bool IsLarge(const Request& request) {
 }
 
 absl::Status CheckStillWanted(const Request& request, Clock::time_point now) {
-  if (now >= request.deadline)
+  if (now >= request.deadline) {
     return absl::DeadlineExceededError("the deadline passed in the queue");
+  }
   if (request.cancelled != nullptr && *request.cancelled) {
     return absl::CancelledError("the caller cancelled the request");
   }
   return absl::OkStatus();
 }
 
-// Time counts as compute while any piece runs, and else as queueing, so none counts twice.
+// Time counts as compute while any segment runs, and else as queueing, so none counts twice.
 void UpdateTimes(Job& job, Clock::time_point now) {
   if (now <= job.timed_until) return;
   Clock::duration& time =
-      job.pieces_running > 0 ? job.outcome.compute_time : job.outcome.queue_time;
+      job.segments_running > 0 ? job.outcome.compute_time : job.outcome.queue_time;
   time += now - std::exchange(job.timed_until, now);
 }
 
@@ -93,7 +94,7 @@ void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended
   const int batch_tokens = work.batch.tokens();
   for (const JobRef job : work.jobs) {
     UpdateTimes(*job, now);
-    --job->pieces_running;
+    --job->segments_running;
     job->outcome.batch_tokens = std::max(job->outcome.batch_tokens, batch_tokens);
     if (job->tokens_left == 0) EndIfIdle(job, ended);
   }
@@ -136,11 +137,11 @@ void Batcher::Fill(Work& work, Lane& lane, int place, std::vector<Job>& ended) {
       const int first = request.whole.tokens - job->tokens_left;
       work.batch.segments.push_back(request.whole.Slice(first, tokens));
       work.jobs.push_back(job);
-      ++job->pieces_running;
+      ++job->segments_running;
       room -= tokens;
     }
     SetTokensLeft(*job, wanted ? job->tokens_left - tokens : 0, lane, queue);
-    if (job->tokens_left > 0) {  // Its piece filled the batch, so the loop will not meet it again.
+    if (job->tokens_left > 0) {  // It filled the batch, so the loop will not meet it again.
       job->waiting_since = work.started;
       queue.jobs.splice(queue.jobs.end(), queue.jobs, job);
     } else {
@@ -164,7 +165,7 @@ void Batcher::SetTokensLeft(Job& job, int tokens, Lane& lane, Queue& queue) cons
 }
 
 void Batcher::EndIfIdle(JobRef job, std::vector<Job>& ended) {
-  if (job->pieces_running > 0) return;
+  if (job->segments_running > 0) return;
   ended.push_back(std::move(*job));
   leaving_.erase(job);
 }

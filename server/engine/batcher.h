@@ -18,7 +18,7 @@ struct Job {
 
   // The rest is the batcher's.
   int tokens_left = 0;  // Still to be taken.
-  int pieces_running = 0;
+  int segments_running = 0;
   Clock::time_point waiting_since;
   Clock::time_point timed_until;  // The outcome's times cover the job's life up to here.
 };
@@ -32,10 +32,10 @@ struct Work {
 // Each layer has a queue of small requests and one of large. Small ones go first, in the order of
 // layers that the policy gives. Large ones go oldest first, and keep about half the device's time.
 // A batch is the first request of a queue and as many others of its kind as fit the budget. A
-// request above the budget runs in pieces, and rejoins the back of its queue after each.
+// request above the budget runs in segments, and rejoins the back of its queue after each.
 //
 // Several Works may be outstanding, and must complete in the order taken. A job goes to `ended`
-// exactly once, and never while a piece of it runs.
+// exactly once, and never while a segment of it runs.
 class Batcher {
  public:
   // A request is large if it, or the call that it is a piece of, has more tokens.
@@ -56,8 +56,9 @@ class Batcher {
   // The number of requests with tokens not yet taken.
   int waiting() const { return small_.jobs + large_.jobs; }
 
-  // Whether some queue could fill the budget, so that starting early loses no company. Large
-  // requests do not count while small ones keep coming, which would then wait for two batches.
+  // Whether some queue could fill the budget, so that a batch taken now would be no larger if taken
+  // later. Large requests do not count while small ones keep coming: those would then have to wait
+  // behind two large batches.
   bool HasFullBatch() const {
     return small_.full_queues > 0 || (large_.full_queues > 0 && small_expected_for_ == 0);
   }
@@ -108,7 +109,7 @@ class Batcher {
   Options options_;
   Lane small_;
   Lane large_;
-  std::list<Job> leaving_;  // With nothing left to take, until their last piece completes.
+  std::list<Job> leaving_;  // With nothing left to take, until their last segment completes.
 
   TrafficMeter small_traffic_;
   int small_expected_for_ = 0;  // In large batches.

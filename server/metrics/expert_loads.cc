@@ -5,8 +5,9 @@
 namespace expertd {
 namespace {
 
-// Mean routes of an expert. Below the first, chance alone makes even loads look uneven.
+// With fewer routes for each expert, chance alone makes even loads look uneven.
 constexpr std::int64_t kFewest = 32;
+// With more for each, the counts are halved, so that old traffic fades.
 constexpr std::int64_t kMost = 4096;
 
 }  // namespace
@@ -23,7 +24,10 @@ int ExpertLoads::Add(std::span<const int> rows_of_expert) {
   }
   if (recent_sum_ > kMost * std::ssize(recent_)) {
     recent_sum_ = 0;
-    for (std::int64_t& rows : recent_) recent_sum_ += rows /= 2;
+    for (std::int64_t& rows : recent_) {
+      rows /= 2;
+      recent_sum_ += rows;
+    }
   }
   return touched;
 }

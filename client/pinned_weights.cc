@@ -101,8 +101,9 @@ absl::Status PinnedWeights::Adopt(std::span<const Server> servers) {
 std::string PinnedWeights::DigestOf(int layer) const {
   std::vector<std::uint64_t> parts;
   const auto end = parts_.lower_bound({layer + 1, 0});
-  for (auto part = parts_.lower_bound({layer, 0}); part != end; ++part)
+  for (auto part = parts_.lower_bound({layer, 0}); part != end; ++part) {
     parts.push_back(part->second);
+  }
   return DigestText(parts);
 }
 

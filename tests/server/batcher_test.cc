@@ -227,7 +227,7 @@ TEST_F(BatcherTest, UnderRandomUseEachJobEndsOnceAndNeverWhileItRuns) {
   struct Record {
     Clock::time_point added;
     int tokens_taken = 0;
-    int pieces_running = 0;
+    int segments_running = 0;
     int ends = 0;
   };
   std::vector<Record> records(3000);
@@ -258,11 +258,11 @@ TEST_F(BatcherTest, UnderRandomUseEachJobEndsOnceAndNeverWhileItRuns) {
         ASSERT_EQ(record.ends, 0);
         ASSERT_EQ(segment.input.data, bytes_.data() + segment.input.BytesOf(record.tokens_taken));
         record.tokens_taken += segment.tokens;
-        ++record.pieces_running;
+        ++record.segments_running;
       }
     } else if (!running.empty()) {
       for (const Segment& segment : running.front().batch.segments) {
-        --record_of(segment).pieces_running;
+        --record_of(segment).segments_running;
       }
       batcher_.Complete(std::move(running.front()), now_, ended_);
       running.pop_front();
@@ -270,7 +270,7 @@ TEST_F(BatcherTest, UnderRandomUseEachJobEndsOnceAndNeverWhileItRuns) {
     for (const Job& job : ended_) {
       Record& record = record_of(job.request.whole);
       ++record.ends;
-      ASSERT_EQ(record.pieces_running, 0);
+      ASSERT_EQ(record.segments_running, 0);
       ASSERT_EQ(job.outcome.status.ok(), record.tokens_taken == job.request.whole.tokens);
       ASSERT_EQ(job.outcome.queue_time + job.outcome.compute_time, now_ - record.added);
     }

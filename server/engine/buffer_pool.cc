@@ -49,6 +49,7 @@ void BufferPool::Return(std::int64_t offset, std::int64_t bytes, Owner owner) {
   in_use_ -= bytes;
   const auto gap = gaps_.emplace(offset, bytes).first;
   const auto absorb_next = [&](auto left) {
+    mutex_.AssertHeld();
     const auto right = std::next(left);
     if (right == gaps_.end() || left->first + left->second != right->first) return;
     left->second += right->second;

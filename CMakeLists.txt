@@ -1,5 +1,10 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(expertd VERSION 0.1.0 LANGUAGES C CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR
+    "expertd needs GCC 16, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. Set CXX.")
+endif()
 
 option(EXPERTD_SERVER "Build the server, and not only the client" ${PROJECT_IS_TOP_LEVEL})
 option(EXPERTD_PYTHON "Build the Python package" OFF)
@@ -11,7 +16,8 @@ set(EXPERTD_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefine
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_C_STANDARD 23)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -22,6 +28,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Implicit contraction could round the same sum differently in two tile sizes.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers;-ffp-contract=off>")
+# Debian's Abseil includes <ciso646>, which has a #warning.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-cpp>)
 add_compile_definitions(EXPERTD_VERSION="${PROJECT_VERSION}")
 
 include(GNUInstallDirs)

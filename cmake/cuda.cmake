@@ -11,12 +11,15 @@ if(EXPERTD_CUDA)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   # Without "-real" nvcc also emits plain sm_90 PTX, which has no wgmma.
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  # nvcc 13 goes no further than C++20 and GCC 15. That holds for all headers that .cu files include.
   set(CMAKE_CUDA_STANDARD 20)
+  if(NOT DEFINED ENV{CUDAHOSTCXX})
+    find_program(CMAKE_CUDA_HOST_COMPILER NAMES g++-15 g++-14 g++-13 g++-12 REQUIRED)
+  endif()
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
   enable_language(CUDA)
-  # Debian 12's CMake 3.25.1 does not know this flag yet.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  # Or programs would be linked with that older GCC's standard library.
+  list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX /gcc/)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;-lineinfo;--compress-mode=size>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>")

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(forward LANGUAGES CXX)
 
 find_package(expertd 0.1 CONFIG REQUIRED)

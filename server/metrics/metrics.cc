@@ -184,7 +184,7 @@ std::string Metrics::Scrape() {
   for (auto& [number, layer] : layers_) {
     const MutexLock lock(loads_mutex_);  // A layer at a time, since batches wait for it.
     layer.imbalance.Set(layer.loads.Imbalance());
-    for (std::size_t expert = 0; prometheus::Counter * counter : layer.expert_tokens) {
+    for (std::size_t expert = 0; prometheus::Counter* counter : layer.expert_tokens) {
       counter->Increment(static_cast<double>(layer.loads.totals()[expert++]) - counter->Value());
     }
   }

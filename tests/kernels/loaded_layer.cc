@@ -63,7 +63,7 @@ Segment LoadedLayer::NewSegment(const BatchKind& kind, int tokens, int width) {
                      .output = floats(width),
                      .ids = {.dtype = DType::kI32, .width = kind.top_k},
                      .weights = floats(kind.top_k)};
-  for (int i = 0; Rows * rows : segment.all_rows()) {
+  for (int i = 0; Rows* rows : segment.all_rows()) {
     Buffer& buffer = buffers_.at(i++);
     const std::int64_t bytes = rows->BytesOf(tokens);
     if (bytes == 0) continue;

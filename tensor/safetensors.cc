@@ -1,6 +1,5 @@
 #include "tensor/safetensors.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <fstream>
 #include <optional>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "base/status.h"
@@ -47,23 +47,23 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::pat
 }
 
 absl::Status SafetensorsFile::ReadHeader() {
-  struct stat info = {};
-  if (fstat(fileno(file_.get()), &info) != 0) return ErrnoStatus();
+  if (fstat(fileno(file_.get()), &opened_) != 0) return ErrnoStatus();
   std::array<char, kLengthBytes> start = {};
   EXPERTD_RETURN_IF_ERROR(ReadAt(0, std::as_writable_bytes(std::span(start))));
   if (std::string_view(start.data(), start.size()) == "version ") {
     return Invalid("this is a Git LFS pointer, not the data; run `git lfs pull`");
   }
   const auto length = std::bit_cast<std::uint64_t>(start);
-  if (length > kMaxHeaderBytes || static_cast<std::int64_t>(length) > info.st_size - kLengthBytes) {
+  if (length > kMaxHeaderBytes ||
+      static_cast<std::int64_t>(length) > opened_.st_size - kLengthBytes) {
     return Invalid("truncated, or not a safetensors file: it claims a header of ", length,
-                   " bytes, and has ", info.st_size);
+                   " bytes, and has ", opened_.st_size);
   }
   std::string text(length, '\0');
   EXPERTD_RETURN_IF_ERROR(ReadAt(kLengthBytes, std::as_writable_bytes(std::span(text))));
 
   const std::int64_t data_start = kLengthBytes + std::ssize(text);
-  const std::int64_t data_bytes = info.st_size - data_start;
+  const std::int64_t data_bytes = opened_.st_size - data_start;
   const auto list = [&](const std::string& name, const Json& fields) {
     const std::optional<Shape> offsets = Counts(fields.at("data_offsets"));
     const std::optional<Shape> shape = Counts(fields.at("shape"));
@@ -101,7 +101,44 @@ absl::Status SafetensorsFile::ReadHeader() {
   } catch (const Json::exception& error) {
     return Invalid("not a safetensors header: ", error.what());
   }
-  return status;
+  return status.ok() ? CheckCoverage(data_start) : status;
+}
+
+// Bytes that were added to a file's middle show only as bytes left over at its end.
+absl::Status SafetensorsFile::CheckCoverage(std::int64_t data_start) const {
+  std::vector<std::tuple<std::int64_t, std::int64_t, const std::string*>> extents;
+  extents.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) {
+    extents.emplace_back(tensor.entry.offset, tensor.entry.bytes, &name);
+  }
+  std::ranges::sort(extents);
+  std::int64_t covered = data_start;
+  for (const auto& [offset, bytes, name] : extents) {
+    if (offset != covered) {
+      return Invalid("damaged: ", *name, " begins at byte ", offset - data_start,
+                     " of the data, and the tensors before it end at ", covered - data_start);
+    }
+    covered += bytes;
+  }
+  if (covered == opened_.st_size) return absl::OkStatus();
+  return Invalid("damaged: its tensors take ", covered - data_start, " bytes, and the file has ",
+                 opened_.st_size - data_start, " bytes of data");
+}
+
+absl::Status SafetensorsFile::CheckUnchanged() const {
+  struct stat now = {};
+  if (fstat(fileno(file_.get()), &now) != 0) return About(path_, ErrnoStatus());
+  const auto same = [](const timespec& a, const timespec& b) {
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+  };
+  // A writer can restore the modification time, but not the status change time. That one also
+  // moves when the file gains or loses a name.
+  const bool relinked = now.st_nlink != opened_.st_nlink;
+  if (now.st_size == opened_.st_size && same(now.st_mtim, opened_.st_mtim) &&
+      (relinked || same(now.st_ctim, opened_.st_ctim))) {
+    return absl::OkStatus();
+  }
+  return Invalid(path_, ": the file changed while it was being read");
 }
 
 std::vector<std::string> SafetensorsFile::Names() const {
@@ -129,7 +166,9 @@ absl::Status SafetensorsFile::Read(const Entry& entry, std::int64_t offset,
     return Invalid(path_, ": cannot read ", out.size(), " bytes at ", offset, " of a tensor of ",
                    entry.bytes);
   }
-  return About(path_, ReadAt(entry.offset + offset, out));
+  const absl::Status read = ReadAt(entry.offset + offset, out);
+  EXPERTD_RETURN_IF_ERROR(CheckUnchanged());  // After the read: a write sets the times first.
+  return About(path_, read);
 }
 
 absl::Status SafetensorsFile::ReadAt(std::int64_t offset, std::span<std::byte> out) const {

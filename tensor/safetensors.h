@@ -1,6 +1,8 @@
 // Reading and writing safetensors files.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -17,8 +19,9 @@
 
 namespace expertd {
 
-// An open file whose header has been checked against its size. Reads are thread-safe, and go
-// through pread, so a file cut short later gives an error where a mapping would give SIGBUS.
+// An open file whose tensors are known to cover its data exactly. Reads are thread-safe, and fail
+// once the file has been written to. They use pread: a mapping would give SIGBUS on a shortened
+// file.
 class SafetensorsFile {
  public:
   struct Entry {
@@ -44,6 +47,10 @@ class SafetensorsFile {
   // Fills `out` from `offset` bytes into the tensor.
   absl::Status Read(const Entry& entry, std::int64_t offset, std::span<std::byte> out) const;
 
+  // Fails if the file's size or times show a write since it was opened. To rename another file over
+  // it is no write: this one stays whole.
+  absl::Status CheckUnchanged() const;
+
  private:
   struct Closer {
     void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
@@ -51,10 +58,12 @@ class SafetensorsFile {
 
   SafetensorsFile() = default;
   absl::Status ReadHeader();
+  absl::Status CheckCoverage(std::int64_t data_start) const;
   absl::Status ReadAt(std::int64_t offset, std::span<std::byte> out) const;
 
   std::string path_;
   std::unique_ptr<std::FILE, Closer> file_;
+  struct stat opened_ = {};
   std::map<std::string, Listed> tensors_;
 };
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <ctime>
 
+#include "absl/strings/str_cat.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 
@@ -39,7 +40,27 @@ TEST_F(Safetensors, ReadsWhatItWrote) {
 
   std::filesystem::resize_file(path, std::filesystem::file_size(path) - 1);
   EXPECT_THAT(file.Read(entry, 16, std::as_writable_bytes(std::span(tail))),
-              IsInvalid("truncated"));
+              IsInvalid("changed while it was being read"));
+}
+
+TEST_F(Safetensors, TensorsMustCoverTheDataExactly) {
+  const auto open = [&](const char* second, int data_bytes) {
+    return Open(absl::StrCat(R"({"z": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]},
+                                 "none": {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]},
+                                 "a": {"dtype": "U8", "shape": [4], "data_offsets": )",
+                             second, "}}"),
+                data_bytes);
+  };
+  EXPECT_THAT(open("[4, 8]", 8), IsOk());
+  EXPECT_THAT(open("[4, 8]", 9), IsInvalid("its tensors take 8 bytes, and the file has 9"));
+  EXPECT_THAT(open("[5, 9]", 9), IsInvalid("a begins at byte 5 of the data"));
+  EXPECT_THAT(open("[3, 7]", 7), IsInvalid("a begins at byte 3 of the data"));
+}
+
+TEST_F(Safetensors, AFileThatIsReplacedByRenamingStaysReadable) {
+  const auto file = Open("{}", 0);
+  std::filesystem::rename(Write("new", "other"), directory() / "file");
+  EXPECT_THAT(file.value().CheckUnchanged(), IsOk());
 }
 
 TEST_F(Safetensors, NamesWhatIsWrongWithAFile) {
@@ -71,10 +92,11 @@ TEST_F(Safetensors, ListsManyTensorsInLinearTime) {
   constexpr int kTensors = 100'000;
   std::string header = R"({"__metadata__": null)";
   for (int i = 0; i < kTensors; ++i) {
-    header += ",\"" + std::to_string(i) + R"(": {"dtype":"U8","shape":[1],"data_offsets":[0,1]})";
+    absl::StrAppend(&header, ",\"", i, R"(": {"dtype":"U8","shape":[1],"data_offsets":[)", i, ",",
+                    i + 1, "]}");
   }
   const std::clock_t start = std::clock();
-  EXPECT_EQ(Open(header + "}", 1).value().Names().size(), kTensors);
+  EXPECT_EQ(Open(header + "}", kTensors).value().Names().size(), kTensors);
   EXPECT_LT(std::clock() - start, 10 * CLOCKS_PER_SEC);  // Quadratic time comes to a minute.
 }
 

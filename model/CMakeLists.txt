@@ -6,9 +6,12 @@ add_library(expertd_checkpoint
   digest.cc
   fingerprint.cc
   stripped.cc
+  checkpoint/adapter.cc
+  checkpoint/block_tensors.cc
   checkpoint/checkpoint.cc
   checkpoint/config.cc
   checkpoint/families.cc
+  checkpoint/formats/stored_format.cc
   checkpoint/locator.cc
   checkpoint/moe_layers.cc
   checkpoint/options.cc

@@ -142,6 +142,7 @@ absl::Status Server::Load(const LoadProgress& progress) {
   EXPERTD_RETURN_IF_ERROR(backend_->Load(weights, residency_, progress));
   EXPERTD_ASSIGN_OR_RETURN(served_.layer_digests,
                            weights.DigestsOf(served_.layers, served_.experts));
+  EXPERTD_RETURN_IF_ERROR(model_.check_unchanged());
   served_.digest = CombinedDigest(served_.fingerprint, served_.experts, served_.layer_digests);
   EXPERTD_RETURN_IF_ERROR(WarmUp());
   const Footprint& footprint = backend_->footprint();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "model/checkpoint/adapter.h"
 #include "model/checkpoint/config.h"
 #include "model/checkpoint/families.h"
 #include "model/checkpoint/locator.h"
@@ -18,7 +19,7 @@ using Json = nlohmann::json;
 
 class CheckpointWeights final : public WeightSource {
  public:
-  CheckpointWeights(const Architecture& architecture, std::unique_ptr<TensorStore> store,
+  CheckpointWeights(const Architecture& architecture, std::shared_ptr<const TensorStore> store,
                     StoredMatrices matrices)
       : WeightSource(architecture.spec, architecture.layers),
         store_(std::move(store)),
@@ -39,7 +40,7 @@ class CheckpointWeights final : public WeightSource {
     return matrices_.at(id).ReadCodes(out);
   }
 
-  std::unique_ptr<TensorStore> store_;
+  std::shared_ptr<const TensorStore> store_;
   StoredMatrices matrices_;
 };
 
@@ -67,17 +68,30 @@ absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
   }
   absl::StatusOr<Json> json = ReadJsonObject(path);
   if (json.ok() || std::filesystem::exists(path, ignored)) return json;
+  if (std::filesystem::exists(directory / kAdapterConfig, ignored)) {
+    return Invalid(directory.string(), " holds an adapter and no model; ", kAdapterAdvice);
+  }
   return Invalid(json.status().message(),
                  "; a model is a local folder with config.json in it, "
                  "such as `hf download --quiet NAME` prints");
 }
 
-// That of the language model, which a multimodal model nests.
-Json TextConfigOf(const Json& json) {
-  Config whole(json);
-  Json text = whole.Get("text_config", json);
-  if (whole.Has("model_type")) text.emplace("model_type", whole.Get("model_type", ""));
-  return text;
+// ModelOpt may declare its quantisation only in a file of its own.
+Json QuantizationConfigOf(const std::filesystem::path& directory, Config& whole, Config& text) {
+  std::error_code ignored;
+  Json fallback = Json::object();
+  if (std::filesystem::exists(directory / "hf_quant_config.json", ignored)) {
+    fallback["quant_method"] = "modelopt";
+  }
+  return whole.Get("quantization_config", text.Get("quantization_config", fallback));
+}
+
+std::set<std::string> NamesIn(const std::map<int, BlockTensors>& blocks) {
+  std::set<std::string> names;
+  for (const auto& [layer, tensors] : blocks) {
+    for (const auto& [name, tensor] : tensors) names.insert(tensor);
+  }
+  return names;
 }
 
 // Those of `names` that share a module with an expert's matrix, as its scales do.
@@ -111,26 +125,32 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
                    "experts; use the whole one that it was made from");
   }
   whole.Get("text_config", Json::object());  // Refuses one that is no object.
+  if (whole.Has("configuration_files")) {
+    whole.Refuse("configuration_files", "left out, with the config that it picks as config.json");
+  }
   Config text(TextConfigOf(json));
-  const auto fp8_block = ReadQuantization(
-      Config(whole.Get("quantization_config", text.Get("quantization_config", Json::object()))));
+  const auto quantization = ReadQuantization(Config(QuantizationConfigOf(directory, whole, text)));
   absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
-  for (const absl::Status& status :
-       {whole.status(), architecture.status(), About("quantization_config", fp8_block.status())}) {
+  for (const absl::Status& status : {whole.status(), architecture.status(),
+                                     About("quantization_config", quantization.status())}) {
     EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), status));
   }
+  EXPERTD_RETURN_IF_ERROR(CheckAdapter(directory, *architecture));
 
-  auto store = std::make_unique<TensorStore>();
+  const auto store = std::make_shared<TensorStore>();
   EXPERTD_ASSIGN_OR_RETURN(*store, TensorStore::Open(directory));
-  EXPERTD_ASSIGN_OR_RETURN(auto matrices, LocateMatrices(*architecture, *fp8_block, *store));
+  EXPERTD_ASSIGN_OR_RETURN(const auto blocks, FindBlocks(*architecture, *store));
+  EXPERTD_ASSIGN_OR_RETURN(StoredMatrices matrices,
+                           LocateMatrices(*architecture, *quantization, *store, blocks));
   DeduceTypes(matrices, architecture->spec);
-  std::set<std::string> names = TensorsOfBlocks(*architecture, *store);
+  std::set<std::string> names = NamesIn(blocks);
   std::set<std::string> routed_names = RoutedTensors(matrices, names);
-  return Model{.family = architecture->family,
-               .weights = std::make_unique<CheckpointWeights>(*architecture, std::move(store),
-                                                              std::move(matrices)),
-               .tensor_names = std::move(names),
-               .routed_tensor_names = std::move(routed_names)};
+  return Model{
+      .family = architecture->family,
+      .weights = std::make_unique<CheckpointWeights>(*architecture, store, std::move(matrices)),
+      .tensor_names = std::move(names),
+      .routed_tensor_names = std::move(routed_names),
+      .check_unchanged = [store] { return store->CheckUnchanged(); }};
 }
 
 }  // namespace expertd

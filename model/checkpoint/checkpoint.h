@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -19,6 +20,8 @@ struct Model {
   // alone.
   std::set<std::string> tensor_names;
   std::set<std::string> routed_tensor_names;
+  // For the end of a load: fails if any of the files has been written to since they were opened.
+  std::function<absl::Status()> check_unchanged = absl::OkStatus;
 };
 
 // Checks the name, dtype, shape and extent of every MoE tensor. Reads no weights.

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <fstream>
 #include <iterator>
+#include <limits>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -21,10 +23,42 @@ constexpr int kMostDepth = 32;
 // As for a safetensors header. The index of a million tensors is about this large.
 constexpr std::uintmax_t kMostBytes = 100'000'000;
 
+constexpr const char* kFloatTag = "__float__";
+
+// Python writes bare words, which are not JSON, for the numbers that are not finite.
+std::string TagBareFloats(std::string_view text) {
+  std::string tagged;
+  bool in_string = false;
+  while (!text.empty()) {
+    std::size_t length = 1;
+    if (in_string && text.front() == '\\') length = 2;
+    if (text.front() == '"') in_string = !in_string;
+    bool is_word = false;
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (in_string || !text.starts_with(word)) continue;
+      is_word = true;
+      length = word.size();
+    }
+    const std::string_view token = text.substr(0, length);
+    if (is_word) {
+      tagged += Json{{kFloatTag, token}}.dump();
+    } else {
+      tagged += token;
+    }
+    text.remove_prefix(token.size());
+  }
+  return tagged;
+}
+
 // Each gives null if `value` is of the second argument's kind, and otherwise that kind's name.
 const char* Mismatch(const Json& value, int /*kind*/) {
   const bool count = value.is_number_unsigned() && std::in_range<int>(value.get<std::uint64_t>());
   return count ? nullptr : "a whole number";
+}
+
+const char* Mismatch(const Json& value, std::int64_t /*kind*/) {
+  const bool wraps = value.is_number_unsigned() && value.get<std::int64_t>() < 0;
+  return value.is_number_integer() && !wraps ? nullptr : "an integer";
 }
 
 const char* Mismatch(const Json& value, float /*kind*/) {
@@ -61,9 +95,9 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
                      bytes);
     }
     const std::string text(std::istreambuf_iterator<char>(file), {});
-    Json json =
-        Json::parse(absl::StrReplaceAll(text, {{"Infinity", "1e308"}, {"NaN", "1e308"}}),
-                    [](int depth, auto /*event*/, auto& /*value*/) { return depth <= kMostDepth; });
+    Json json = Json::parse(TagBareFloats(text), [](int depth, auto /*event*/, auto& /*value*/) {
+      return depth <= kMostDepth;
+    });
     if (json.is_object()) return json;
     return Invalid(path.string(), ": expected a JSON object, got ", json.type_name());
   } catch (const std::exception& error) {
@@ -75,6 +109,10 @@ bool Config::Has(const std::string& key) const {
   return object_.contains(key) && !object_[key].is_null();
 }
 
+bool Config::IsNull(const std::string& key) const {
+  return object_.contains(key) && object_[key].is_null();
+}
+
 std::vector<std::string> Config::Keys() const {
   std::vector<std::string> keys;
   for (const auto& item : object_.items()) keys.push_back(item.key());
@@ -83,7 +121,8 @@ std::vector<std::string> Config::Keys() const {
 
 template <typename Value>
 Value Config::Get(const std::string& key, Value fallback) {
-  if (!Has(key)) return fallback;
+  keys_read_.insert(key);
+  if (!Has(key) && !(refuses_nulls_ && IsNull(key))) return fallback;
   const char* expected = Mismatch(object_[key], fallback);
   if (expected == nullptr) return object_[key].get<Value>();
   Refuse(key, expected);
@@ -91,6 +130,8 @@ Value Config::Get(const std::string& key, Value fallback) {
 }
 
 template int Config::Get(const std::string&, int);
+template std::int64_t Config::Get(const std::string&, std::int64_t);
+template std::vector<std::int64_t> Config::Get(const std::string&, std::vector<std::int64_t>);
 template float Config::Get(const std::string&, float);
 template bool Config::Get(const std::string&, bool);
 template std::string Config::Get(const std::string&, std::string);
@@ -98,16 +139,18 @@ template std::vector<int> Config::Get(const std::string&, std::vector<int>);
 template std::vector<std::string> Config::Get(const std::string&, std::vector<std::string>);
 template Json Config::Get(const std::string&, Json);
 
-int Config::GetAny(std::initializer_list<const char*> keys, int fallback) {
-  const auto* first = std::ranges::find_if(keys, [&](const char* key) { return Has(key); });
-  if (first == keys.end()) return fallback;
-  const int value = Get(*first, fallback);
-  for (const char* key : keys) {
-    if (const int other = Get(key, value); other != value) {
-      status_.Update(Invalid(*first, " is ", value, " but ", key, " is ", other));
+float Config::GetLimit(const std::string& key, float fallback) {
+  const bool infinite = Has(key) && object_[key] == Json{{kFloatTag, "Infinity"}};
+  return infinite ? std::numeric_limits<float>::max() : Get(key, fallback);
+}
+
+void Config::RefuseLayerOverrides() {
+  for (const Json& overrides : GetNullable("per_layer_config", Json::object())) {
+    for (const std::string& key : keys_read_) {
+      if (!overrides.contains(key) || overrides[key] == object_.value(key, Json())) continue;
+      status_.Update(Invalid("per_layer_config sets ", key, ", which all MoE layers must share"));
     }
   }
-  return value;
 }
 
 void Config::Expect(const std::string& key, const Json& value) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <filesystem>
-#include <initializer_list>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,7 +15,8 @@
 
 namespace expertd {
 
-// Reads a file that holds one JSON object, as Python writes it: Infinity and NaN become 1e308.
+// Reads a file that holds one JSON object, as Python writes it. The last of duplicate keys counts.
+// Infinity and NaN become the objects that transformers writes for them.
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path);
 
 // Typed access to an object of config.json. An absent or null key gives the fallback. So does a
@@ -24,26 +25,36 @@ class Config {
  public:
   explicit Config(nlohmann::json object) : object_(std::move(object)) {}
 
-  bool Has(const std::string& key) const;
+  // From now on Get refuses a null, as transformers does for most keys.
+  void RefuseNulls() { refuses_nulls_ = true; }
+
+  bool Has(const std::string& key) const;  // False for a null.
+  bool IsNull(const std::string& key) const;
   std::vector<std::string> Keys() const;
 
-  // Value is int (not negative), float, bool, std::string, a vector of ints or of strings, or a
-  // nlohmann::json that is an object.
+  // Value is int (not negative), std::int64_t, float (finite), bool, std::string, a vector of
+  // integers or of strings, or a nlohmann::json that is an object.
   template <typename Value>
   Value Get(const std::string& key, Value fallback);
   std::string Get(const std::string& key, const char* fallback) {
     return Get(key, std::string(fallback));
   }
 
-  // The value under any of several spellings, which must agree.
-  int GetAny(std::initializer_list<const char*> keys, int fallback);
+  // For a key where null always means the same as absent.
+  template <typename Value>
+  Value GetNullable(const std::string& key, Value fallback) {
+    return IsNull(key) ? fallback : Get(key, fallback);
+  }
+
+  // For an upper bound. Infinity gives the largest float.
+  float GetLimit(const std::string& key, float fallback);
 
   // The value that the key's text stands for.
   template <typename Value>
   Value Choose(const std::string& key, Value fallback,
                const std::map<std::string, Value>& choices) {
-    if (!Has(key)) return fallback;
     const auto found = choices.find(Get(key, ""));
+    if (!Has(key)) return fallback;
     if (found != choices.end()) return found->second;
     const auto append_name = [](std::string* out, const auto& c) { out->append(c.first); };
     Refuse(key, "one of " + absl::StrJoin(choices, ", ", append_name));
@@ -56,10 +67,15 @@ class Config {
   void Require(const std::string& key);
   void Refuse(const std::string& key, const std::string& expected);
 
+  // Refuses a per_layer_config that gives some layer another value for a key that has been read.
+  void RefuseLayerOverrides();
+
   const absl::Status& status() const { return status_; }
 
  private:
   nlohmann::json object_;
+  bool refuses_nulls_ = false;
+  std::set<std::string> keys_read_;
   absl::Status status_;
 };
 

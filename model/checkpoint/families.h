@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "model/checkpoint/config.h"
-#include "model/layer_spec.h"
+#include "model/layer_tensors.h"
 
 namespace expertd {
 
@@ -23,7 +23,12 @@ struct Architecture {
   std::vector<int> layers;  // The MoE ones, ascending; never empty.
   std::string block;        // What the block's tensors are called after "layers.<L>.".
   Stacking stacking = Stacking::kRows;
+  // Parts that config.json switches off, whose tensors a checkpoint may still hold.
+  std::vector<Role> idle_roles;
 };
+
+// The config of the language model, which a multimodal model nests, with its model_type.
+nlohmann::json TextConfigOf(const nlohmann::json& whole);
 
 // `config` is the text model's. Refuses, by name, what would not be computed faithfully.
 absl::StatusOr<Architecture> ReadArchitecture(Config& config);

@@ -10,15 +10,28 @@ namespace {
 
 constexpr int kMaxLayers = 4096;
 
+// A list may name layers that the model lacks, as it does after pruning.
+using LayerList = std::vector<std::int64_t>;
+using Kinds = std::vector<std::string>;
+
 template <typename Predicate>
-std::vector<int> LayersWhere(Config& config, int count, const Predicate& is_moe) {
-  count = config.Get("num_hidden_layers", count);
-  if (count > kMaxLayers) config.Refuse("num_hidden_layers", absl::StrCat("at most ", kMaxLayers));
+std::vector<int> LayersWhere(int count, const Predicate& is_moe) {
   std::vector<int> layers;
-  for (int layer = 0; layer < std::min(count, kMaxLayers); ++layer) {
+  for (int layer = 0; layer < count; ++layer) {
     if (is_moe(layer)) layers.push_back(layer);
   }
   return layers;
+}
+
+// `count`, which was read from `key`, if it is within the limit.
+int Limited(Config& config, const char* key, std::int64_t count) {
+  if (count <= kMaxLayers) return static_cast<int>(count);
+  config.Refuse(key, absl::StrCat("at most ", kMaxLayers, " layers"));
+  return 0;
+}
+
+int NumLayers(Config& config, int fallback) {
+  return Limited(config, "num_hidden_layers", config.Get("num_hidden_layers", fallback));
 }
 
 int Step(Config& config, const char* key) {
@@ -27,58 +40,55 @@ int Step(Config& config, const char* key) {
   return std::max(step, 1);
 }
 
-// `kinds`, read from `key`, has an entry for each layer.
-template <typename Kinds, typename Kind>
-std::vector<int> LayersOfKind(Config& config, const char* key, const Kinds& kinds, Kind moe) {
-  return LayersWhere(config, static_cast<int>(kinds.size()), [&](int layer) {
-    if (layer < std::ssize(kinds)) return kinds[layer] == moe;
-    config.Refuse(key, "as long as num_hidden_layers says");
-    return false;
-  });
-}
-
 }  // namespace
 
 std::vector<int> EveryLayer(Config& config, int count) { return LayersFrom(config, count, 0); }
 
 std::vector<int> SparseStep(Config& config, int count) {
   const int step = Step(config, "decoder_sparse_step");
-  const auto dense = config.Get("mlp_only_layers", std::vector<int>());
-  return LayersWhere(config, count, [&](int layer) {
+  const auto dense = config.GetNullable("mlp_only_layers", LayerList());
+  return LayersWhere(NumLayers(config, count), [&](int layer) {
     return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
   });
 }
 
 std::vector<int> ListedLayers(Config& config, int count) {
-  const int step = Step(config, "interleave_moe_layer_step");
-  const auto listed = config.Get("moe_layers", std::vector<int>());
-  if (!listed.empty() && std::ranges::max(listed) >= config.Get("num_hidden_layers", count)) {
-    config.Refuse("moe_layers", "a list of layers below num_hidden_layers");
+  count = NumLayers(config, count);
+  if (config.Has("moe_layers")) {
+    const auto listed = config.Get("moe_layers", LayerList());
+    return LayersWhere(count, [&](int layer) { return std::ranges::count(listed, layer) > 0; });
   }
-  return LayersWhere(config, count, [&](int layer) {
-    return config.Has("moe_layers") ? std::ranges::count(listed, layer) > 0
-                                    : (layer + 1) % step == 0;
-  });
+  const int step = Step(config, "interleave_moe_layer_step");
+  return LayersWhere(count, [&](int layer) { return (layer + 1) % step == 0; });
 }
 
 std::vector<int> HybridPattern(Config& config, int /*count*/) {
-  for (const char* key : {"layers_block_type", "layer_types"}) {
+  for (const char* key : {"layer_types", "layers_block_type"}) {
     if (!config.Has(key)) continue;
-    return LayersOfKind(config, key, config.Get(key, std::vector<std::string>()), "moe");
+    const auto kinds = config.Get(key, Kinds());
+    return LayersWhere(Limited(config, key, std::ssize(kinds)),
+                       [&](int layer) { return kinds[layer] == "moe"; });
   }
   const char* key = "hybrid_override_pattern";
-  config.Require(key);
-  return LayersOfKind(config, key, config.Get(key, ""), 'E');
+  const std::string pattern = config.Get(key, "ME*-");
+  return LayersWhere(Limited(config, key, std::ssize(pattern)),
+                     [&](int layer) { return pattern[layer] == 'E'; });
 }
 
-std::vector<int> LayersFrom(Config& config, int count, int dense) {
-  return LayersWhere(config, count, [&](int layer) { return layer >= dense; });
+std::vector<int> LayersFrom(Config& config, int count, std::int64_t dense) {
+  return LayersWhere(NumLayers(config, count), [&](int layer) { return layer >= dense; });
 }
 
-std::vector<int> SparseTypes(Config& config, int count, int dense) {
+std::vector<int> SparseTypes(Config& config, int count, std::int64_t dense) {
   const char* key = "mlp_layer_types";
   if (!config.Has(key)) return LayersFrom(config, count, dense);
-  return LayersOfKind(config, key, config.Get(key, std::vector<std::string>()), "sparse");
+  const auto kinds = config.Get(key, Kinds());
+  count = NumLayers(config, count);
+  if (std::ssize(kinds) < count) {
+    config.Refuse(key, "as long as num_hidden_layers says");
+    return {};
+  }
+  return LayersWhere(count, [&](int layer) { return kinds[layer] == "sparse"; });
 }
 
 }  // namespace expertd

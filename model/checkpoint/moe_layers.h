@@ -1,6 +1,7 @@
 // The rules by which config.json says which decoder layers are MoE.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "model/checkpoint/config.h"
@@ -18,13 +19,13 @@ std::vector<int> SparseStep(Config& config, int count);
 // By `moe_layers`, or else `interleave_moe_layer_step`.
 std::vector<int> ListedLayers(Config& config, int count);
 
-// By `layers_block_type`, or else `hybrid_override_pattern`.
+// By `layers_block_type`, or else `hybrid_override_pattern`, whose length is the number of layers.
 std::vector<int> HybridPattern(Config& config, int count);
 
 // All but the first `dense`.
-std::vector<int> LayersFrom(Config& config, int count, int dense);
+std::vector<int> LayersFrom(Config& config, int count, std::int64_t dense);
 
 // Those that `mlp_layer_types` calls sparse, or with no such key, all but the first `dense`.
-std::vector<int> SparseTypes(Config& config, int count, int dense);
+std::vector<int> SparseTypes(Config& config, int count, std::int64_t dense);
 
 }  // namespace expertd

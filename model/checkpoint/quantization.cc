@@ -1,8 +1,6 @@
 #include "model/checkpoint/quantization.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
 
 #include "base/status.h"
 
@@ -11,48 +9,67 @@ namespace {
 
 using Json = nlohmann::json;
 
-absl::Status CheckName(Config& config, const char* key, const std::set<std::string>& served) {
-  static const std::map<std::string, std::string> kinds = {{"awq", " (INT4)"},
-                                                           {"gptq", " (INT4)"},
-                                                           {"pack-quantized", " (INT4)"},
-                                                           {"nvfp4-pack-quantized", " (NVFP4)"}};
-  const std::string name = config.Get(key, "");
-  if (!config.Has(key) || served.contains(name)) return config.status();
-  return Invalid("the ", key, " '", name, "'", kinds.contains(name) ? kinds.at(name) : "",
-                 " is not supported; it must be one of ", absl::StrJoin(served, ", "));
+constexpr int kMaxBlockSide = 1 << 20;
+
+void AddBlock(Config& config, const char* key, const std::vector<int>& sides,
+              Quantization& quantization) {
+  const auto is_side = [](int side) { return side >= 1 && side <= kMaxBlockSide; };
+  if (sides.size() != 2 || !std::ranges::all_of(sides, is_side)) {
+    config.Refuse(key, "the size of a block, with no side of 0");
+    return;
+  }
+  const MatrixShape block = {sides[0], sides[1]};
+  if (std::ranges::count(quantization.blocks, block) == 0) quantization.blocks.push_back(block);
 }
 
-absl::Status ReadBlock(Config config, const char* key, std::optional<MatrixShape>& block) {
-  if (!config.Has(key)) return absl::OkStatus();
-  const auto sides = config.Get(key, std::vector<int>());
-  if (sides.size() != 2 || std::ranges::min(sides) < 1 || std::ranges::max(sides) > 1 << 20 ||
-      (block && *block != MatrixShape{sides[0], sides[1]})) {
-    config.Refuse(key, "two sizes, the same for all weights");
-  } else {
-    block = {sides[0], sides[1]};
+void ReadBlock(Config& config, const char* key, Quantization& quantization) {
+  if (config.Has(key)) AddBlock(config, key, config.Get(key, std::vector<int>()), quantization);
+}
+
+absl::Status ReadGroup(Config group, Quantization& quantization) {
+  Config weights(group.Get("weights", Json::object()));
+  ReadBlock(weights, "block_structure", quantization);
+  if (weights.Get("strategy", "") == "group") {
+    AddBlock(weights, "group_size", {1, weights.Get("group_size", 0)}, quantization);
   }
-  return config.status();
+  return weights.status();
+}
+
+// compressed-tensors' transforms are rotations. Some are folded into the stored weights, and some
+// act within attention. Those of a module's input or output would have to be run here.
+absl::Status CheckTransforms(Config transforms) {
+  for (const Json& scheme : transforms.Get("config_groups", Json::object())) {
+    if (!scheme.is_object()) return Invalid("expected an object for each of config_groups");
+    for (const Json& step : scheme.value("apply", Json::array())) {
+      const std::string location = Config(step).Get("location", "");
+      if (location.starts_with("weight_") || location == "k_cache" || location == "q_attn") {
+        continue;
+      }
+      return Invalid("a transform at the location '", location, "' is not supported");
+    }
+  }
+  return transforms.status();
 }
 
 }  // namespace
 
-absl::StatusOr<std::optional<MatrixShape>> ReadQuantization(Config config) {
-  EXPERTD_RETURN_IF_ERROR(CheckName(
-      config, "quant_method", {"fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt"}));
-  EXPERTD_RETURN_IF_ERROR(CheckName(
-      config, "format",
-      {"dense", "float-quantized", "naive-quantized", "mixed-precision", "mxfp4-pack-quantized"}));
-  EXPERTD_RETURN_IF_ERROR(CheckName(config, "quant_algo", {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}));
-  config.Expect("transform_config", Json::object());  // Rotations of the activations.
+absl::StatusOr<Quantization> ReadQuantization(Config config) {
+  Quantization quantization = {.declared = !config.Keys().empty(),
+                               .method = config.Get("quant_method", "")};
+  // These round plain weights as the model runs, or as it loads.
+  for (const char* method : {"bitnet", "fp_quant"}) {
+    if (quantization.method != method) continue;
+    return Invalid("the quant_method '", method, "' is not supported");
+  }
+  const Config transforms(config.Get("transform_config", Json::object()));
+  EXPERTD_RETURN_IF_ERROR(About("transform_config", CheckTransforms(transforms)));
 
-  std::optional<MatrixShape> block;
-  EXPERTD_RETURN_IF_ERROR(ReadBlock(config, "weight_block_size", block));
+  ReadBlock(config, "weight_block_size", quantization);
   for (const Json& group : config.Get("config_groups", Json::object())) {
-    const Config weights(Config(group).Get("weights", Json::object()));
-    EXPERTD_RETURN_IF_ERROR(ReadBlock(weights, "block_structure", block));
+    EXPERTD_RETURN_IF_ERROR(ReadGroup(Config(group), quantization));
   }
   EXPERTD_RETURN_IF_ERROR(config.status());
-  return block;
+  return quantization;
 }
 
 }  // namespace expertd

@@ -1,7 +1,10 @@
-// What a checkpoint's quantization_config says. Each tensor's own dtype and scales say the rest.
+// What a checkpoint's quantization_config says. It may be stale, as after a merge into BF16, so
+// each tensor's own dtype and scales decide its format, and this only fills in what they leave
+// open.
 #pragma once
 
-#include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "model/checkpoint/config.h"
@@ -9,7 +12,13 @@
 
 namespace expertd {
 
-// The block that an FP8 scale covers, if it names one. Refuses other formats by name.
-absl::StatusOr<std::optional<MatrixShape>> ReadQuantization(Config config);
+struct Quantization {
+  bool declared = false;            // Whether the checkpoint says anywhere that it is quantised.
+  std::string method;               // The quant_method, or empty.
+  std::vector<MatrixShape> blocks;  // What one scale may cover, as [rows, columns] of a tensor.
+};
+
+// Refuses a method that changes what a layer computes even from plain tensors.
+absl::StatusOr<Quantization> ReadQuantization(Config config);
 
 }  // namespace expertd

@@ -1,12 +1,13 @@
 #include "model/checkpoint/stored_matrix.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
-#include <mutex>
 #include <numeric>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/parallel.h"
 #include "base/status.h"
 #include "tensor/dtype.h"
@@ -14,18 +15,34 @@
 namespace expertd {
 namespace {
 
+// The first failure of several threads.
+class SharedStatus {
+ public:
+  void Update(const absl::Status& status) {
+    const MutexLock lock(mutex_);
+    status_.Update(status);
+  }
+
+  absl::Status Get() const {
+    const MutexLock lock(mutex_);
+    return status_;
+  }
+
+ private:
+  mutable Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+};
+
 absl::Status ReadInParallel(const Slab& slab, std::int64_t offset, std::span<std::byte> out) {
-  std::mutex mutex;
-  absl::Status status;
+  SharedStatus status;
   ForEachRun(std::ssize(out), 1, [&](std::int64_t first, std::int64_t count) {
-    const absl::Status read = slab.Read(offset + first, out.subspan(first, count));
-    const std::lock_guard lock(mutex);
-    status.Update(read);
+    status.Update(slab.Read(offset + first, out.subspan(first, count)));
   });
-  return status;
+  return status.Get();
 }
 
-// Each run of rows takes a narrow strip of the source, whose cache lines it then uses up.
+// For elements of kSize bytes. A thread takes a narrow strip of the source's columns, so that it
+// uses all of each cache line that it loads.
 template <int kSize>
 void Transpose(const StoredMatrix& matrix, const std::byte* source, std::byte* out) {
   const std::int64_t inputs = matrix.shape.inputs;
@@ -43,27 +60,41 @@ void Transpose(const StoredMatrix& matrix, const std::byte* source, std::byte* o
 }  // namespace
 
 Encoding StoredMatrix::encoding() const {
-  if (!scales) return {CodeTypeOf(codes.dtype()), shape};
-  // A half that begins within a block has its own blocks cut finer.
-  const int outputs = block.outputs >= whole.outputs ? shape.outputs
-                      : output_step == 1             ? std::gcd(first_output, block.outputs)
-                                                     : 1;
-  if (codes.dtype() == DType::kU8)
-    return {CodeType::kE2M1, {outputs, block.inputs}, DType::kF8E8M0};
-  return {CodeTypeOf(codes.dtype()), {outputs, block.inputs}};
+  Encoding own = stored;
+  if (stored.block.outputs >= whole.outputs) {
+    own.block.outputs = shape.outputs;
+  } else if (output_step == 1) {
+    // If this half begins within a block, only smaller blocks line up with the stored ones.
+    own.block.outputs = std::gcd(first_output, stored.block.outputs);
+  } else {
+    own.block.outputs = 1;
+  }
+  return own;
+}
+
+Shape StoredMatrix::AsStored(MatrixShape sides) const {
+  if (is_vector) return {sides.outputs};
+  if (transposed) return {sides.inputs, sides.outputs};
+  return {sides.outputs, sides.inputs};
 }
 
 absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
-  const std::int64_t row_bytes = encoding().BytesOf({1, shape.inputs});
+  const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
   if (!transposed && output_step == 1) return ReadInParallel(codes, first_output * row_bytes, out);
 
   const auto all = std::make_unique_for_overwrite<std::byte[]>(codes.bytes);
   EXPERTD_RETURN_IF_ERROR(ReadInParallel(codes, 0, std::span(all.get(), codes.bytes)));
   if (transposed) {
-    const std::int64_t size = SizeOf(codes.dtype());
-    (size == 1   ? Transpose<1>
-     : size == 2 ? Transpose<2>
-                 : Transpose<4>)(*this, all.get(), out.data());
+    switch (SizeOf(codes.dtype())) {
+      case 1:
+        Transpose<1>(*this, all.get(), out.data());
+        break;
+      case 2:
+        Transpose<2>(*this, all.get(), out.data());
+        break;
+      default:
+        Transpose<4>(*this, all.get(), out.data());
+    }
     return absl::OkStatus();
   }
   ForEachRun(shape.outputs, row_bytes, [&](std::int64_t first, std::int64_t count) {
@@ -76,13 +107,17 @@ absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
 }
 
 absl::Status StoredMatrix::ReadScales(MatrixShape wanted, std::span<float> out) const {
-  if (!scales) return Invalid(codes.name, " has no scales");
-  std::vector<std::byte> stored(scales->bytes);
-  EXPERTD_RETURN_IF_ERROR(scales->Read(0, stored));
-  const DType dtype = scales->dtype() == DType::kU8 ? DType::kF8E8M0 : scales->dtype();
+  if (!scales) {
+    std::ranges::fill(out, 1.0F);
+    return absl::OkStatus();
+  }
+  std::vector<std::byte> bytes(scales->bytes);
+  EXPERTD_RETURN_IF_ERROR(scales->Read(0, bytes));
+  const DType dtype = scales->HoldsExponents() ? DType::kF8E8M0 : scales->dtype();
+  const MatrixShape block = stored.block;
   const MatrixShape own = GridOf(whole, block);
   std::vector<float> values(own.elements());
-  Convert(dtype, stored.data(), DType::kF32, values.data(), own.elements());
+  Convert(dtype, bytes.data(), DType::kF32, values.data(), own.elements());
   const MatrixShape grid = GridOf(shape, wanted);
   for (std::int64_t row = 0; row < grid.outputs; ++row) {
     const std::int64_t output = (first_output + row * wanted.outputs * output_step) / block.outputs;
@@ -90,8 +125,9 @@ absl::Status StoredMatrix::ReadScales(MatrixShape wanted, std::span<float> out) 
       const std::int64_t input = column * wanted.inputs / block.inputs;
       const float scale =
           values[transposed ? input * own.outputs + output : output * own.inputs + input];
-      if (codes.dtype() == DType::kU8 && !(scale <= InfoOf(Format::kMxfp4).max_scale)) {
-        return Invalid(scales->name, " holds the scale ", scale, "; the most supported is 2^64");
+      if (std::isfinite(max_scale) && !(scale <= max_scale)) {
+        return Invalid(scales->name, " holds the scale ", scale, "; the most supported is 2^",
+                       std::ilogb(max_scale));
       }
       out[row * grid.inputs + column] = scale;
     }
@@ -107,19 +143,25 @@ absl::StatusOr<std::string> StoredMatrix::Sample() const {
     sample.resize(start + std::min(bytes, kSampleBytes));
     return slab.Read(offset, std::as_writable_bytes(std::span(sample)).subspan(start));
   };
-  // The start of the middle row, as it is stored.
-  const Encoding stored = encoding();
-  const int row = transposed ? shape.inputs / 2 : first_output + shape.outputs / 2 * output_step;
-  const std::int64_t offset =
-      transposed ? stored.BytesOf({row, whole.outputs}) + stored.BytesOf({1, first_output})
-                 : stored.BytesOf({row, shape.inputs});
-  EXPERTD_RETURN_IF_ERROR(
-      append(codes, offset, stored.BytesOf({1, transposed ? shape.outputs : shape.inputs})));
-  if (scales) {
-    const MatrixShape grid = GridOf(whole, block);
-    const std::int64_t line = SizeOf(scales->dtype()) * (transposed ? grid.outputs : grid.inputs);
+  // The start of the middle row as it is stored, and of the row of scales that covers it.
+  // Fingerprints depend on which bytes these are.
+  const MatrixShape grid = GridOf(whole, stored.block);
+  std::int64_t scale_row = 0;
+  if (transposed) {
+    const int row = shape.inputs / 2;
+    const std::int64_t offset =
+        stored.BytesOf({row, whole.outputs}) + stored.BytesOf({1, first_output});
+    EXPERTD_RETURN_IF_ERROR(append(codes, offset, stored.BytesOf({1, shape.outputs})));
+    scale_row = row / stored.block.inputs;
+  } else {
+    const int row = first_output + shape.outputs / 2 * output_step;
     EXPERTD_RETURN_IF_ERROR(
-        append(*scales, row / (transposed ? block.inputs : block.outputs) * line, line));
+        append(codes, stored.BytesOf({row, shape.inputs}), stored.BytesOf({1, shape.inputs})));
+    scale_row = row / stored.block.outputs;
+  }
+  if (scales) {
+    const std::int64_t row_bytes = SizeOf(scales->dtype()) * AsStored(grid).back();
+    EXPERTD_RETURN_IF_ERROR(append(*scales, scale_row * row_bytes, row_bytes));
   }
   return sample;
 }

@@ -6,8 +6,8 @@ std::vector<TensorName> NamesOf(Role role) {
   constexpr TensorName kGateUp = {"experts.gate_up_proj", true};
   constexpr TensorName kGateUpBias = {"experts.gate_up_proj_bias", true};
   constexpr TensorName kGraniteIn = {"input_linear.weight", true};
-  constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true, true};
-  constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight", false, true};
+  constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true};
+  constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight"};
   switch (role) {
     case Role::kGate:
       return {{"experts.$0.gate_proj.weight"}, {"experts.$0.w1.weight"}, kGateUp, kGraniteIn};

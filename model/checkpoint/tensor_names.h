@@ -9,11 +9,10 @@
 namespace expertd {
 
 struct TensorName {
-  // What follows the block's own name, or the layer's if `beside_block`. "$0" is an expert's
-  // number: without it, a tensor of the experts holds them all.
+  // The name within the block. "$0" stands for an expert's number. An experts' tensor whose name
+  // lacks it stacks all the experts.
   const char* pattern;
   bool fused = false;  // Whether it holds both gate and up.
-  bool beside_block = false;
 };
 
 // The first is the one for model_type "expertd". A checkpoint may use any.

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers in the layouts that are published."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -132,7 +133,7 @@ def random_model(model_type, dtype=torch.bfloat16, **overrides):
             tensor.uniform_(0.5, 1.5)
         elif name.endswith(("bias", "expert_norm.weight")):
             tensor.normal_(std=0.2)
-        elif tensor.dim() > 1:
+        elif tensor.dim() > 1 and tensor.numel():
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
     return model
 
@@ -143,9 +144,16 @@ def load_oracle(folder):
     )
 
 
+def moe_layers(model):
+    """The numbers of the layers that have experts."""
+    names = (re.search(r"layers\.(\d+)\..*experts$", name) for name, _ in model.named_modules())
+    return sorted({int(match[1]) for match in names if match})
+
+
 def moe_block(model, layer):
     """A function from hidden states [1, T, H], and gemma4's router input, to the block's output."""
-    owner = next(m for name, m in model.named_modules() if name.endswith(f"layers.{layer}"))
+    layers = (m for name, m in model.named_modules() if name.endswith(f"layers.{layer}"))
+    owner = next(m for m in layers if any(hasattr(part, "experts") for part in m.modules()))
     if hasattr(owner, "experts"):
 
         def gemma4(x, r):

@@ -63,6 +63,11 @@ def check_block(server, layer, block, x):
     return worst_row(reply["output"], expected.reshape(x.shape), tolerance), mode.near_ties
 
 
+def served_layers(server):
+    ranges = (part.split("-") for part in server.describe()["layers"].split(","))
+    return [layer for ends in ranges for layer in range(int(ends[0]), int(ends[-1]) + 1)]
+
+
 def check_checkpoint(folder, device, block, dtype=torch.bfloat16):
     """Serves `folder`, and holds its layer 1 to `block`. Gives the server's description."""
     with Server(f"--model={folder}", f"--device={device}") as server:

@@ -7,12 +7,16 @@ import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, random_model
 from oracle import check_checkpoint
+from programs import Server
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 ROUTED = r"\.experts\.\d+\..*weight$"
 ROUTED_AND_SHARED = r"experts?\.(\d+\.)?\w+\.weight$"
 STACKED = r"experts\.\w+_proj$"
 FP8_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+EVERY_LINEAR = r"layers\.1\.(mlp\.(experts|shared).*|router\.proj\.)weight$"
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
+MODELOPT_BLOCK = MODELOPT | {"quant_algo": "FP8_PB_WO"}
 FLOAT_QUANTIZED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
 
@@ -36,6 +40,23 @@ def fp8(block, suffix="_scale_inv", scale_type=torch.float32, scale_shape=None):
         return codes.float() * each, {"": codes, suffix: stored}
 
     return quantize
+
+
+def fp8_one_scale(weight):
+    """ModelOpt's, for all the experts of a stacked tensor."""
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return codes.float() * scale, {"": codes, "_weight_scale": scale, "_input_scale": scale * 3}
+
+
+def fp8_modelopt_blocks(weight):
+    """Scales [R, 1, C, 1]. For stacked experts it swaps R and C, without moving the numbers."""
+    values, tensors = fp8((128, 128))(weight)
+    codes, scales = tensors.values()
+    rows, columns = scales.shape[-2:]
+    if weight.dim() == 2:
+        return values, {"": codes, "_scale": scales.reshape(rows, 1, columns, 1)}
+    return values, {"": codes, "_weight_scale": scales.reshape(-1, columns, 1, rows, 1)}
 
 
 def random_mxfp4(*shape):
@@ -100,7 +121,7 @@ CASES = {
         "nemotron_h",
         ROUTED,
         fp8((None, None), "_scale", scale_shape=[]),
-        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        MODELOPT,
         "FP8_BLOCK",
     ),
     "channel": (
@@ -119,7 +140,30 @@ CASES = {
         FLOAT_QUANTIZED,
         "FP8_CHANNEL",
     ),
-    # No format holds these three as they are.
+    "one-scale-llama4": ("llama4", STACKED, fp8_one_scale, MODELOPT, "FP8_BLOCK"),
+    "one-scale-gpt-oss": ("gpt_oss", STACKED, fp8_one_scale, MODELOPT, "FP8_BLOCK"),
+    "modelopt-block": ("qwen3_moe", ROUTED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK"),
+    "modelopt-stacked": ("llama4", STACKED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK"),
+    "default-block": ("olmoe", ROUTED, fp8((128, 128)), {"quant_method": "fp8"}, "FP8_BLOCK"),
+    "gate-and-up": ("gemma4", r"gate_up_proj$", fp8((96, None)), {"quant_method": "fp8"}, "BF16"),
+    "router": ("gemma4", EVERY_LINEAR, fp8((1, None), "_scale"), FLOAT_QUANTIZED, "BF16"),
+    "router-mxfp4": ("gemma4", EVERY_LINEAR, mxfp4_packed, FLOAT_QUANTIZED, "BF16"),
+    "shared-gate": (
+        "qwen2_moe",
+        EVERY_LINEAR,
+        fp8((1, None), "_scale"),
+        FLOAT_QUANTIZED,
+        "FP8_CHANNEL",
+    ),
+    # No format holds these four as they are.
+    "groups": (
+        "olmoe",
+        ROUTED,
+        fp8((1, 32), "_scale"),
+        FLOAT_QUANTIZED
+        | {"config_groups": {"a": {"weights": {"strategy": "group", "group_size": 32}}}},
+        "BF16",
+    ),
     "one-expert": ("olmoe", r"experts\.5\..*weight$", fp8((128, 128)), FP8_BLOCK, "BF16"),
     "small-blocks": (
         "olmoe",
@@ -166,8 +210,39 @@ def quantize_checkpoint(model, folder, pattern, quantize, quantization_config):
 def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path):
     family, pattern, quantize, config, held = CASES[case]
     # These keep FP8 only if the up matrix begins with a block.
-    widths = {"stacked": {"moe_intermediate_size": 256}, "transposed": {"intermediate_size": 256}}
+    widths = {
+        "stacked": {"moe_intermediate_size": 256},
+        "transposed": {"intermediate_size": 256},
+        "modelopt-stacked": {"intermediate_size": 256},
+    }
     model = random_model(family, **widths.get(case, {}))
     exact, quantized = quantize_checkpoint(model, tmp_path, pattern, quantize, config)
     block = moe_block(load_oracle(exact), 1)
     assert check_checkpoint(quantized, device, block)["formats"] == held
+
+
+@pytest.mark.parametrize(
+    ("case", "fingerprint"),
+    [
+        ("block", "bc181a3247fe819e"),
+        ("channel", "7b50a551b54b7e74"),
+        ("mxfp4", "9028c5b6ce1d0df7"),
+        ("one-expert", "de23c858436b622b"),
+        ("scalar", "8323edda5ddbad0c"),
+        ("stacked", "562a43a6791c247b"),
+        ("transposed", "c2ada24e00717432"),
+        ("transposed-channel", "4f6e49929a764a68"),
+    ],
+)
+def test_fingerprints_keep_the_values_that_users_have_stored(case, fingerprint, tmp_path):
+    def fill(tensors):
+        """With bytes that depend on no random generator, and are finite in every dtype."""
+        for tensor in tensors.values():
+            data = tensor.view(-1).view(torch.uint8)
+            data.copy_(torch.arange(len(data)) % 61)
+
+    family, pattern, quantize, config, _ = CASES[case]
+    _, folder = quantize_checkpoint(random_model(family), tmp_path, pattern, quantize, config)
+    edit_tensors(folder, fill)
+    with Server(f"--model={folder}", "--device=cpu") as server:
+        assert server.describe()["fingerprint"] == fingerprint

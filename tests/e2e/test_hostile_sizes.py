@@ -128,8 +128,11 @@ def test_a_sound_checkpoint_of_terabytes(tmp_path):
         "experts.gate_up_proj": [e, 2 * i, h],
         "experts.down_proj": [e, h, i],
     }
-    header = {BLOCK + name: entry(shape) for name, shape in shapes.items()}
-    write_header(tmp_path / "model.safetensors", header, 4 * TIB)
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        begin, end = end, end + 2 * math.prod(shape)
+        header[BLOCK + name] = entry(shape) | {"data_offsets": [begin, end]}
+    write_header(tmp_path / "model.safetensors", header, end)
     assert "the model does not fit on cpu" in model_refusal(tmp_path)
 
 

@@ -60,9 +60,8 @@ class Header {
 
  private:
   void AddRole(Role role, const TensorName& name) {
-    const std::string path =
-        absl::StrCat("model.layers.", architecture_.layers[0], ".",
-                     name.beside_block ? "" : architecture_.block, name.pattern);
+    const std::string path = absl::StrCat(root_, "layers.", architecture_.layers[0], ".",
+                                          architecture_.block, name.pattern);
     const bool stacked = IsPerExpert(role) && path.find("$0") == std::string::npos;
     MatrixShape shape = ShapeOf(architecture_.spec, role);
     if (name.fused) shape.outputs *= 2;
@@ -77,15 +76,15 @@ class Header {
       if (stacked) extents.insert(extents.begin(), architecture_.spec.num_experts);
       std::int64_t bytes = SizeOf(dtype);
       for (const std::int64_t extent : extents) bytes *= extent;
-      const std::int64_t begin = kShardDataBytes - bytes;  // So a read past its end fails.
+      const std::int64_t begin = std::exchange(end_, end_ + bytes);
       tensors[name + suffix] = {
-          {"dtype", NameOf(dtype)}, {"shape", extents}, {"data_offsets", {begin, begin + bytes}}};
+          {"dtype", NameOf(dtype)}, {"shape", extents}, {"data_offsets", {begin, end_}}};
     };
     const bool transposed = stacked && transposed_;
     const auto oriented = [&](MatrixShape sides) {
       return transposed ? Shape{sides.inputs, sides.outputs} : Shape{sides.outputs, sides.inputs};
     };
-    const DType dtype = !IsLarge(role) || dice_.OneIn(10) ? AnyFloat() : dtype_;
+    const DType dtype = IsVector(role) || dice_.OneIn(10) ? AnyFloat() : dtype_;
     if (IsVector(role)) return add("", dtype, {shape.outputs});
     if (dtype == DType::kU8 && shape.inputs % InfoOf(Format::kMxfp4).weights.block.inputs == 0) {
       const int groups = shape.inputs / InfoOf(Format::kMxfp4).weights.block.inputs;
@@ -98,7 +97,8 @@ class Header {
     const Shape sides = oriented(shape);
     const Shape grid = {CeilDiv(sides[0], fp8_block_.outputs),
                         CeilDiv(sides[1], fp8_block_.inputs)};
-    add("_scale", AnyFloat(), dice_.Pick({Shape{}, Shape{shape.outputs, 1}, grid, grid}));
+    add("_scale", AnyFloat(),
+        dice_.Pick({Shape{}, Shape{shape.outputs, 1}, grid, Shape{grid[0], 1, grid[1], 1}}));
   }
 
   DType AnyFloat() { return dice_.Pick({DType::kBF16, DType::kF16, DType::kF32}); }
@@ -106,6 +106,8 @@ class Header {
   const Architecture& architecture_;
   const MatrixShape fp8_block_;
   Dice& dice_;
+  std::int64_t end_ = 0;  // Of the tensors so far.
+  const char* root_ = dice_.Pick({"", "model.", "model.language_model."});
   const bool transposed_ = dice_.OneIn(2);
   const DType dtype_ = dice_.Pick({AnyFloat(), DType::kF8E4M3, DType::kF8E4M3, DType::kU8});
 };
@@ -122,6 +124,7 @@ std::string ExampleCheckpoint(Dice& dice) {
                  {"moe_intermediate_size", width},
                  {"num_experts", 1 + dice.Below(2)},
                  {"num_experts_per_tok", 1}});
+  if (config["model_type"] == "gemma4_text") config["top_k_experts"] = 1;
   if (config["model_type"] != "expertd") config["intermediate_size"] = width;
   Json& quantization = config["quantization_config"];
   if (dice.OneIn(2)) {
@@ -134,10 +137,14 @@ std::string ExampleCheckpoint(Dice& dice) {
   const Json tensors = Header(ReadArchitecture(reader).value(), block, dice).tensors;
   if (dice.OneIn(4)) config = {{"text_config", config}};
   const std::string data = {static_cast<char>(dice.Below(256)), '\x7F', '\x3C'};
-  if (!dice.OneIn(4)) return absl::StrCat(config.dump(), end, end, tensors.dump(), end, end, data);
+  const char* adapter = dice.OneIn(4) ? R"({"target_modules": ["q_proj"]})" : "";
+  if (!dice.OneIn(4)) {
+    return absl::StrCat(config.dump(), end, end, tensors.dump(), end, end, adapter, end, data);
+  }
   Json index;
   for (const auto& item : tensors.items()) index["weight_map"][item.key()] = kCheckpointFiles[3];
-  return absl::StrCat(config.dump(), end, index.dump(), end, end, tensors.dump(), end, data);
+  return absl::StrCat(config.dump(), end, index.dump(), end, end, tensors.dump(), end, adapter, end,
+                      data);
 }
 
 std::string EditJson(const std::string& text, Dice& dice) {

@@ -11,8 +11,9 @@ namespace expertd {
 // An input is the text of each of these files, or of its header, and then bytes that are repeated
 // to make the data of both shards. A zero byte ends each text, and an empty one is no file.
 inline constexpr std::array kCheckpointFiles = {"config.json", "model.safetensors.index.json",
-                                                "model.safetensors", "shard.safetensors"};
-inline constexpr int kShardDataBytes = 64 << 10;
+                                                "model.safetensors", "shard.safetensors",
+                                                "adapter_config.json"};
+inline constexpr int kMostDataBytes = 1 << 20;
 
 std::string ExampleCheckpoint(Dice& dice);
 

@@ -1,6 +1,8 @@
 // Fuzzes the loading of a checkpoint, from its JSON texts to the values of its matrices.
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <vector>
@@ -38,9 +40,20 @@ std::vector<std::string> PartsOf(const std::uint8_t* data, std::size_t size) {
   return parts;
 }
 
+// Where a header's last tensor ends. A file of any other length would be refused at once.
+std::size_t DataBytesOf(const std::string& header) {
+  std::size_t bytes = 0;
+  for (std::size_t at = header.find("data_offsets"); at != std::string::npos;
+       at = header.find("data_offsets", at + 1)) {
+    const std::size_t comma = header.find(',', at);
+    if (comma == std::string::npos) break;
+    bytes = std::max<std::size_t>(bytes, std::strtoull(&header[comma + 1], nullptr, 10));
+  }
+  return std::min<std::size_t>(bytes, kMostDataBytes);
+}
+
 void WriteFiles(const std::filesystem::path& folder, const std::vector<std::string>& parts) {
   std::string data = parts.back() + '\0';
-  while (data.size() < kShardDataBytes) data += data;
   for (std::size_t i = 0; i < kCheckpointFiles.size(); ++i) {
     const std::filesystem::path path = folder / kCheckpointFiles[i];
     std::filesystem::remove(path);
@@ -50,7 +63,9 @@ void WriteFiles(const std::filesystem::path& folder, const std::vector<std::stri
     const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{parts[i].size()});
     if (shard) file.write(length.data(), length.size());
     file << parts[i];
-    if (shard) file.write(data.data(), kShardDataBytes);
+    const std::size_t data_bytes = shard ? DataBytesOf(parts[i]) : 0;
+    while (data.size() < data_bytes) data += data;
+    file << std::string_view(data).substr(0, data_bytes);
     Require(file.flush().good(), "the files can be written");
   }
 }

@@ -72,8 +72,13 @@ TEST_F(Checkpoint, RefusesAConfigByName) {
   EXPECT_THAT(Open({{"hidden_act", "mish"}}), IsInvalid("hidden_act must be one of"));
   EXPECT_THAT(Open({{"num_experts", 1025}}), IsInvalid("experts must be 1 to 1024, got 1025"));
   EXPECT_THAT(Open({{"num_experts_per_tok", 3}}), IsInvalid("per token must be 1 to 2, got 3"));
-  EXPECT_THAT(Open({{"num_local_experts", 4}}),
-              IsInvalid("num_experts is 2 but num_local_experts is 4"));
+  EXPECT_THAT(Open({{"norm_topk_prob", nullptr}}), IsInvalid("must be true or false, got null"));
+  EXPECT_THAT(Open({{"per_layer_config", {{"1", {{"num_experts_per_tok", 2}}}}}}),
+              IsInvalid("per_layer_config sets num_experts_per_tok"));
+  EXPECT_THAT(Open({{"configuration_files", {"config.5.0.0.json"}}}),
+              IsInvalid("configuration_files"));
+  EXPECT_THAT(Open({{"transformers_weights", "../model.safetensors"}}),
+              IsInvalid("outside the checkpoint"));
   EXPECT_THAT(Open({{"hidden_size", "4"}}),
               IsInvalid("hidden_size must be a whole number, got \"4\""));
   EXPECT_THAT(Open({{"hidden_size", (1ULL << 63) + 4}}), IsInvalid("hidden_size must be a whole"));
@@ -87,18 +92,19 @@ TEST_F(Checkpoint, RefusesAConfigByName) {
 
 TEST_F(Checkpoint, RefusesAnOptionThatItWouldNotHonour) {
   const auto refuses = [&](const char* family, const char* key, const nlohmann::json& value) {
-    EXPECT_THAT(Open({{"model_type", family}, {"first_k_dense_replace", 1}, {key, value}}),
+    EXPECT_THAT(Open({{"model_type", family},
+                      {"first_k_dense_replace", 1},
+                      {"auto_map", {{"AutoConfig", "own.Config"}}},
+                      {key, value}}),
                 IsInvalid(absl::StrCat(key, " must be")));
   };
   refuses("deepseek_v2", "norm_topk_prob", true);
   refuses("deepseek_v2", "mlp_bias", true);
   refuses("deepseek_v2", "topk_method", "noaux_tc");
   refuses("deepseek_v3", "scoring_func", "softmax");
-  refuses("deepseek_v3", "moe_layer_freq", 2);
   refuses("deepseek_v3", "routed_scaling_factor", 1e300);
   refuses("glm_moe_dsa", "mlp_layer_types", {"sparse"});
-  refuses("gpt_oss", "swiglu_limit", 10);
-  refuses("muse_spark", "num_shared_experts", 1);
+  refuses("gpt_oss", "swiglu_limit", {{"__float__", "NaN"}});
   EXPECT_THAT(Open({{"model_type", "expertd"}}), IsInvalid("mlp_only_layers must be left out"));
 }
 
@@ -106,14 +112,24 @@ TEST_F(Checkpoint, RefusesOtherFormatsByName) {
   const auto with = [&](const nlohmann::json& quantization) {
     return Open({{"quantization_config", quantization}});
   };
-  EXPECT_THAT(with({{"quant_method", "awq"}}), IsInvalid("'awq' (INT4) is not supported"));
-  EXPECT_THAT(with({{"quant_method", "compressed-tensors"}, {"format", "pack-quantized"}}),
-              IsInvalid("INT4"));
-  EXPECT_THAT(with({{"quant_method", "modelopt"}, {"quant_algo", "NVFP4"}}), IsInvalid("NVFP4"));
+  const auto transform_at = [&](const char* location) {
+    const nlohmann::json scheme = {{"apply", {{{"location", location}}}}};
+    return with({{"transform_config", {{"config_groups", {{"R1", scheme}}}}}});
+  };
+  EXPECT_THAT(transform_at("weight_input"), IsOk());
+  EXPECT_THAT(transform_at("input"), IsInvalid("'input' is not supported"));
+  EXPECT_THAT(with({{"quant_method", "bitnet"}}), IsInvalid("'bitnet' is not supported"));
   EXPECT_THAT(with({{"transform_config", {{"config_groups", 1}}}}), IsInvalid("transform_config"));
   EXPECT_THAT(with({{"weight_block_size", {0, 128}}}), IsInvalid("weight_block_size must be"));
-  Put(absl::StrCat(kLastUp, "_scale_2"), {1, 1});
-  EXPECT_THAT(Open(), IsInvalid("weight_scale_2 belongs to NVFP4"));
+  for (const auto& [suffix, format] : {std::pair("_scale_2", "NVFP4"), std::pair("_shape", "INT4"),
+                                       std::pair(".absmax", "bitsandbytes")}) {
+    const std::string name = absl::StrCat(kLastUp, suffix);
+    Put(name, {1, 1});
+    EXPECT_THAT(Open(), IsInvalid(name + " belongs to " + format));
+    tensors_.erase(name);
+  }
+  Put(kLastUp, {3, 4}, DType::kF8E4M3);
+  EXPECT_THAT(with({{"quant_method", "quark"}}), IsInvalid("'quark' is not supported"));
   std::filesystem::rename(directory() / "model.safetensors", directory() / "model.gguf");
   for (const auto& path : {directory(), directory() / "model.gguf"}) {
     EXPECT_THAT(OpenCheckpoint(path), IsInvalid("GGUF is not supported"));
@@ -122,7 +138,9 @@ TEST_F(Checkpoint, RefusesOtherFormatsByName) {
 
 TEST_F(Checkpoint, Fp8NeedsItsScalesAndWidensAmongPlainExperts) {
   Put(kLastUp, {3, 4}, DType::kF8E4M3, std::byte{0x40});  // 2
-  EXPECT_THAT(Open(), IsInvalid("up_proj.weight_scale is missing"));
+  EXPECT_THAT(Open().value().weights->ReadValues({1, Role::kUp, 1}).value(), testing::Each(2));
+  EXPECT_THAT(Open({{"quantization_config", {{"quant_method", "fp8"}}}}),
+              IsInvalid("up_proj.weight_scale is missing"));
   const std::string scales = absl::StrCat(kLastUp, "_scale_inv");
   Put(scales, {2, 2}, DType::kU8, std::byte{129});  // 4
   EXPECT_THAT(Open(),
@@ -131,6 +149,24 @@ TEST_F(Checkpoint, Fp8NeedsItsScalesAndWidensAmongPlainExperts) {
   const Model model = Open({{"quantization_config", {{"weight_block_size", {2, 3}}}}}).value();
   EXPECT_EQ(model.weights->FormatsOf(1)[Gemm::kUp], Format::kBf16);
   EXPECT_THAT(model.weights->ReadValues({1, Role::kUp, 1}).value(), testing::Each(8));
+}
+
+TEST_F(Checkpoint, Fp8RefusesALostScaleAndAZeroPoint) {
+  Put(kLastUp, {3, 4}, DType::kF8E4M3);
+  Put(absl::StrCat(kLastUp, "_scale"), {1, 1});
+  Put(absl::StrCat(kLastUp, "_zero_point"), {1, 1}, DType::kF8E4M3);
+  EXPECT_THAT(Open(), IsOk());
+  Put("model.layers.1.mlp.experts.0.up_proj.weight", {3, 4}, DType::kF8E4M3);
+  EXPECT_THAT(Open(), IsInvalid("experts.0.up_proj.weight_scale is missing"));
+  Put(absl::StrCat(kLastUp, "_zero_point"), {1, 1}, DType::kF8E4M3, std::byte{1});
+  EXPECT_THAT(Open(), IsInvalid("FP8 with zero points is not supported"));
+}
+
+TEST_F(Checkpoint, NoticesAChangeToAFileThatItHasFinishedReading) {
+  const Model model = Open().value();
+  EXPECT_THAT(model.check_unchanged(), IsOk());
+  Write("model.safetensors", "");
+  EXPECT_THAT(model.check_unchanged(), IsInvalid("changed while it was being read"));
 }
 
 TEST_F(Checkpoint, ReadsPythonsNumbersAndSurvivesDeepNesting) {
@@ -155,11 +191,13 @@ TEST_F(Checkpoint, RefusesATensorByName) {
   Put(name, {4, 3});
   EXPECT_THAT(Open(), IsInvalid(name + ": config.json implies the shape [3, 4], got [4, 3]"));
   Put(name, {3, 4}, DType::kI32);
-  EXPECT_THAT(Open(),
-              IsInvalid(name + ": expected BF16, F16 or F32, F8_E4M3, or U8 with MXFP4, got I32"));
+  EXPECT_THAT(Open(), IsInvalid(name + ": the formats served are BF16, F16 or F32; F8_E4M3;"));
   tensors_.erase(name);
   EXPECT_THAT(Open(), IsInvalid(name + " is missing"));
   Put(name, {3, 4});
+  Put("layers.1.mlp.gate.weight", {2, 4});
+  EXPECT_THAT(Open(), IsInvalid("are two names for one tensor"));
+  tensors_.erase("layers.1.mlp.gate.weight");
   Put("model.layers.1.mlp.shared_expert.up_proj.weight", {3, 4});
   EXPECT_THAT(Open(), IsInvalid("shared_expert.up_proj.weight has no place"));
 }
@@ -174,7 +212,8 @@ TEST_F(Checkpoint, NeedsOnlyTheShardsThatHoldExperts) {
     return OpenCheckpoint(directory());
   };
   EXPECT_THAT(open_with("shard"), IsOk());
-  EXPECT_THAT(open_with("absent"), IsInvalid("absent: No such file"));
+  // It sorts after "shard", so its copy of the tensor is the one that would count.
+  EXPECT_THAT(open_with("vanished"), IsInvalid("vanished: No such file"));
   EXPECT_THAT(open_with("../shard"), IsInvalid("outside the checkpoint"));
 }
 

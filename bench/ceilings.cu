@@ -1,9 +1,13 @@
+#include <cuda_bf16.h>
+
 #include <algorithm>
 
 #include "bench/ceilings.h"
 #include "bench/gpu_timer.h"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/arch/sm90/tma.cuh"
+#include "kernels/cuda/arch/sm90/wgmma.cuh"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/gemm/weight_layout.h"
 
 namespace expertd {
 namespace {
@@ -24,30 +28,30 @@ __global__ void ReadKernel(uint4* zeros) {
 }
 
 constexpr int kGroups = 2;
-constexpr int kSteps = 1000;
-constexpr int kWidth = gpu::kMaxProductWidth;
+constexpr int kKTiles = 1000;
+constexpr int kWidth = gpu::kMaxMmaWidth;
 
 // Multiplies the same operands in shared memory again and again. They are random, since zeros
 // would draw less power and run faster.
 template <typename Element>
 __global__ void __launch_bounds__(kGroups* gpu::kWarpgroupSize, 1)
-    MultiplyKernel(int steps, float* unused) {
-  constexpr int kTerms = gpu::kStepBytes / sizeof(Element);
-  __shared__ __align__(1024) Element rows[gpu::kPairRows + kWidth][kTerms];
+    MultiplyKernel(int k_tiles, float* unused) {
+  constexpr int kInputs = gpu::kKTileBytes / sizeof(Element);
+  __shared__ __align__(1024) Element rows[gpu::kPanelRows + kWidth][kInputs];
   for (unsigned i = threadIdx.x; i < sizeof rows / sizeof(Element); i += blockDim.x) {
-    rows[i / kTerms][i % kTerms] = Element(static_cast<int>(i * i * 0x9E3779B9U) * 0x1p-30F);
+    rows[i / kInputs][i % kInputs] = Element(static_cast<int>(i * i * 0x9E3779B9U) * 0x1p-30F);
   }
   gpu::FenceAsyncProxy();
   __syncthreads();
   gpu::Accumulator sums[2];
-  __builtin_assume(steps > 0);
+  __builtin_assume(k_tiles > 0);
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    gpu::StartProducts<Element, kWidth>(sums, rows[0], rows[gpu::kPairRows], step > 0);
-    gpu::AwaitProducts<1>();
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+    gpu::WgmmaKTile<Element, kWidth>(sums, rows[0], rows[gpu::kPanelRows], k_tile > 0);
+    gpu::WgmmaWait<1>();
   }
-  gpu::AwaitProducts<0>();
-  for (gpu::Accumulator& block : sums) gpu::PinAccumulator(block);
+  gpu::WgmmaWait<0>();
+  for (gpu::Accumulator& d : sums) gpu::FenceAccumulator(d);
   if (unused != nullptr) *unused = sums[0].at[0][0][0] + sums[1].at[0][0][0];
 }
 
@@ -65,12 +69,12 @@ template <typename Element>
 absl::StatusOr<double> MultiplyRate() {
   int sm_count = 0;
   cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, 0);
-  const double flops = 2.0 * sm_count * kGroups * kSteps * gpu::kPairRows * kWidth *
-                       gpu::kStepBytes / sizeof(Element);
+  const double flops = 2.0 * sm_count * kGroups * kKTiles * gpu::kPanelRows * kWidth *
+                       gpu::kKTileBytes / sizeof(Element);
   return BestRate(flops, [&] {
-    gpu::Chain chain;
+    gpu::LaunchChain chain;
     gpu::Launch(MultiplyKernel<Element>, {dim3(sm_count), kGroups * gpu::kWarpgroupSize}, chain,
-                kSteps, nullptr);
+                kKTiles, nullptr);
     return chain.error;
   });
 }
@@ -78,7 +82,7 @@ absl::StatusOr<double> MultiplyRate() {
 }  // namespace
 
 cudaError_t ReadZeros(std::byte* zeros, std::int64_t bytes, cudaStream_t stream) {
-  gpu::Chain chain = {.stream = stream};
+  gpu::LaunchChain chain = {.stream = stream};
   const dim3 grid(bytes / sizeof(uint4) / kReadThreads / kReadsPerThread);
   gpu::Launch(ReadKernel, {grid, kReadThreads}, chain, reinterpret_cast<uint4*>(zeros));
   return chain.error;

@@ -104,9 +104,8 @@ absl::StatusOr<Cell> MeasureCell(Backend& backend, const WeightSource& source, i
   }
   Cell cell;
   Batch batch = {.kind = {.top_k = spec.top_k}, .segments = {segment}};
-  const int calls = tokens <= kFewTokens ? kCallsOfFewTokens
-                    : on_gpu             ? kCalls
-                                         : static_cast<int>(source.layers().size());
+  int calls = on_gpu ? kCalls : static_cast<int>(source.layers().size());
+  if (tokens <= kFewTokens) calls = kCallsOfFewTokens;
   for (int call = 0; call < calls; ++call) {
     batch.kind.layer = source.layers()[call % source.layers().size()];
     EXPERTD_RETURN_IF_ERROR(MakeInput(source, batch, call, skew));

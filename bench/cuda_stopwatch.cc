@@ -3,13 +3,16 @@
 
 #include "bench/gpu_timer.h"
 #include "bench/stopwatch.h"
-#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/backend/cuda_backend.h"
+#include "kernels/cuda/layer.h"
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/routing/routing.h"
+#include "kernels/cuda/rows/rows.h"
 
 namespace expertd {
 namespace {
 
 using gpu::Check;
-using Stage = gpu::Pipeline::Stage;
 
 constexpr int kEvictionBytes = 256 << 20;
 
@@ -19,18 +22,22 @@ class CudaStopwatch final : public Stopwatch {
       : backend_(backend), stream_(backend.stream()), timed_(timed) {}
 
   absl::Status Add(const Batch& batch) override {
-    const std::int64_t bytes =
-        std::int64_t{backend_.PipelineFor(batch).input().row_bytes()} * batch.tokens();
     Call& call = calls_.emplace_back(Call{.batch = batch});
+    Segment& segment = call.batch.segments.front();
+    const std::int64_t dense_bytes = segment.input.BytesOf(1);
+    const std::int64_t padded_bytes =
+        gpu::StrideOf(segment.input.width) * SizeOf(segment.input.dtype);
+    const std::int64_t bytes = padded_bytes * segment.tokens;
     EXPERTD_ASSIGN_OR_RETURN(call.x, gpu::AllocateDevice(bytes, stream_));
     EXPERTD_ASSIGN_OR_RETURN(call.output, gpu::AllocateDevice(bytes, stream_));
-    EXPERTD_ASSIGN_OR_RETURN(call.row_scales,
-                             gpu::AllocateDevice(batch.tokens() * SizeOf(DType::kF32), stream_));
-    EXPERTD_RETURN_IF_ERROR(PipelineOf(call).Ingest());
-    Segment& segment = call.batch.segments.front();
+    EXPERTD_RETURN_IF_ERROR(
+        Check(cudaMemcpy2DAsync(call.x.get(), padded_bytes, segment.input.data, dense_bytes,
+                                dense_bytes, segment.tokens, cudaMemcpyDefault, stream_),
+              "to copy an input"));
     expected_ = timed_ == Timed::kTopK ? segment.ids : segment.output;
+    segment.input.data = call.x.get();
     segment.output.data = call.output.get();
-    return Check(cudaStreamSynchronize(stream_), "to stage an input");
+    return Check(cudaStreamSynchronize(stream_), "to copy an input");
   }
 
   absl::StatusOr<double> Lap() override {
@@ -46,27 +53,56 @@ class CudaStopwatch final : public Stopwatch {
   struct Call {
     Batch batch;
     gpu::DeviceMemory x;
-    gpu::DeviceMemory row_scales;
     gpu::DeviceMemory output;
   };
 
-  gpu::Pipeline PipelineOf(const Call& call) const {
-    gpu::Pipeline pipeline = backend_.PipelineFor(call.batch);
-    pipeline.input().data = call.x.get();
-    pipeline.input().row_scales = reinterpret_cast<float*>(call.row_scales.get());
-    return pipeline;
+  absl::Status Enqueue(const Call& call) const {
+    const gpu::LayerWeights& weights = backend_.weights(call.batch.kind.layer);
+    if (timed_ != Timed::kLayer) return EnqueueOneKernel(call);
+    const gpu::LayerTensors tensors = {
+        .batch = call.batch, .device_input_stride = gpu::StrideOf(weights.spec.hidden_size)};
+    return gpu::Enqueue(weights, backend_.workspace(), tensors, stream_);
   }
 
-  absl::Status Enqueue(const Call& call) const {
-    if (timed_ == Timed::kLayer) return PipelineOf(call).Run({});
-    return PipelineOf(call).RunAlone(timed_ == Timed::kTopK ? Stage::kTopK : Stage::kFinalize,
-                                     reinterpret_cast<std::int32_t*>(call.output.get()));
+  // Unlike a whole batch of few tokens, it keeps its logits in the workspace.
+  gpu::BatchParams ParamsOfOneKernel(const Call& call) const {
+    const gpu::Workspace& workspace = backend_.workspace();
+    gpu::BatchParams params =
+        gpu::ParamsFor(backend_.weights(call.batch.kind.layer), workspace, call.batch, {});
+    params.logits = workspace.logits;
+    return params;
   }
+
+  // Repeats one kernel on what the backend's last batch left in the workspace.
+  absl::Status EnqueueOneKernel(const Call& call) const {
+    gpu::BatchParams params = ParamsOfOneKernel(call);
+    gpu::LaunchChain chain = NewChain();
+    if (timed_ == Timed::kTopK) {
+      params.routes = {reinterpret_cast<std::int32_t*>(call.output.get()), params.plan.weights};
+      params.held = {};  // So that no slot is counted, which belongs to the sort.
+      gpu::LaunchTopK(params, chain);
+    } else {
+      const Rows& output = call.batch.segments.front().output;
+      gpu::RowMap map = gpu::RowMap::Of({output.data, output.width, output.dtype}, params.tokens);
+      map.stride = output.width;
+      const gpu::Sum sum = {.rows = backend_.workspace().y, .routed = true, .ends_batch = true};
+      gpu::LaunchFinalize(params, sum, map, chain);
+    }
+    return Check(chain.error, "to run a kernel");
+  }
+
+  absl::Status ComputeLastLogits() const {
+    gpu::LaunchChain chain = NewChain();
+    gpu::LaunchRouter(ParamsOfOneKernel(calls_.back()), backend_.workspace().x.plain, nullptr,
+                      chain);
+    return Check(chain.error, "to run the router");
+  }
+
+  gpu::LaunchChain NewChain() const { return {stream_, backend_.workspace().sm_count}; }
 
   absl::Status Prepare() {
     EXPERTD_ASSIGN_OR_RETURN(zeros_, gpu::AllocateDevice(kEvictionBytes, stream_));
-    if (timed_ == Timed::kTopK)
-      EXPERTD_RETURN_IF_ERROR(PipelineOf(calls_.back()).RunAlone(Stage::kRouter));
+    if (timed_ == Timed::kTopK) EXPERTD_RETURN_IF_ERROR(ComputeLastLogits());
     EXPERTD_RETURN_IF_ERROR(
         Check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "to capture"));
     for (const Call& call : calls_) EXPERTD_RETURN_IF_ERROR(Enqueue(call));

@@ -1,7 +1,7 @@
 // Times work on a stream by the GPU's own clock.
 #pragma once
 
-#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/common/runtime.h"
 
 namespace expertd {
 

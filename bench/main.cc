@@ -39,7 +39,7 @@ std::string FormatHelp() {
 
 ABSL_FLAG(std::string, preset, expertd::ModelPresets(),
           "The layers to time: presets of expertd --demo, or shapes as H/I/E/K or H/I/E/K/S. "
-          "On a GPU, top-k and finalize time those stages alone.");
+          "On a GPU, top-k and finalize time those kernels alone.");
 ABSL_FLAG(std::string, tokens, "1,8,64,512,4096,16384", "The batch sizes.");
 ABSL_FLAG(std::string, format, "", expertd::FormatHelp());
 ABSL_FLAG(bool, squeeze, true,
@@ -165,16 +165,20 @@ absl::StatusOr<std::optional<Ceilings>> ReportCeilings() {
   return std::nullopt;
 }
 
+Timed TimedBy(const std::string& preset_name) {
+  if (preset_name == "top-k") return Timed::kTopK;
+  return preset_name == "finalize" ? Timed::kFinalize : Timed::kLayer;
+}
+
 absl::Status RunPreset(const std::string& name, const std::vector<int>& batch_sizes,
                        const std::optional<Ceilings>& ceilings, std::ostream& csv) {
   EXPERTD_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(name));
   EXPERTD_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(absl::GetFlag(FLAGS_device)));
   Backend& backend = *device.backend;
-  const Timed timed = name == "top-k"      ? Timed::kTopK
-                      : name == "finalize" ? Timed::kFinalize
-                                           : Timed::kLayer;
-  if (timed != Timed::kLayer && !ceilings)
+  const Timed timed = TimedBy(name);
+  if (timed != Timed::kLayer && !ceilings) {
     return Invalid(name, " can be timed alone only on a GPU");
+  }
   const auto source =
       CreateDemoWeights(preset.spec, LayersOf(preset, ceilings.has_value()), preset.format);
   const int most_tokens = std::ranges::max(batch_sizes);

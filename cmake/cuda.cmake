@@ -16,7 +16,10 @@ if(EXPERTD_CUDA)
   if(NOT DEFINED ENV{CUDAHOSTCXX})
     find_program(CMAKE_CUDA_HOST_COMPILER NAMES g++-15 g++-14 g++-13 g++-12 REQUIRED)
   endif()
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
+  # Another toolkit may allocate registers differently, which must not break a user's build.
+  if(EXPERTD_WERROR)
+    set(CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
+  endif()
   enable_language(CUDA)
   # Or programs would be linked with that older GCC's standard library.
   list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX /gcc/)

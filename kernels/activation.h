@@ -1,4 +1,4 @@
-// The function between an expert's two products, for the CPU and the GPU alike.
+// The function between an expert's two GEMMs, for the CPU and the GPU alike.
 #pragma once
 
 #include <cmath>

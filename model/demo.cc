@@ -199,9 +199,9 @@ void FillNormal(std::uint64_t seed, float deviation, DType dtype, std::span<std:
                 float mean) {
   static const std::vector<float> normal = Quantiles(kLevels, NormalShareBelow);
   const std::vector<std::byte> table = TableOf(normal, deviation, mean, dtype);
-  const auto pick = SizeOf(dtype) == 1   ? Pick<std::uint8_t>
-                    : SizeOf(dtype) == 2 ? Pick<std::uint16_t>
-                                         : Pick<float>;
+  auto* pick = &Pick<float>;
+  if (SizeOf(dtype) == 2) pick = &Pick<std::uint16_t>;
+  if (SizeOf(dtype) == 1) pick = &Pick<std::uint8_t>;
   pick(Hash(seed, 0), table.data(), out);
 }
 

@@ -69,7 +69,7 @@ struct LayerSpec {
   int top_k = 0;         // K
   RouterSpec router;
   Activation activation;         // Of the shared expert too.
-  bool has_biases = false;       // In each product of the routed experts.
+  bool has_biases = false;       // In each GEMM of the routed experts.
   bool weight_on_input = false;  // Whether a route's weight multiplies the expert's input instead.
   int latent_size = 0;           // D, or 0 for no projections.
   Norm latent_norm;              // After the projection in.

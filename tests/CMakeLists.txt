@@ -28,7 +28,8 @@ target_link_libraries(expertd_layer_tests
   PRIVATE expertd_checkpoint expertd_devices expertd_reference hwy::hwy)
 if(EXPERTD_CUDA)
   target_sources(expertd_layer_tests
-    PRIVATE kernels/squeezed_codes_test.cc kernels/squeezed_layer_test.cc kernels/unsqueeze.cu)
+    PRIVATE kernels/enqueue_test.cc kernels/squeezed_codes_test.cc kernels/squeezed_layer_test.cc
+            kernels/unsqueeze.cu)
 endif()
 
 # Without gRPC, whose own locks ThreadSanitizer cannot follow.

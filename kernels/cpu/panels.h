@@ -1,4 +1,4 @@
-// Matrix products on the CPU, in the widest SIMD instructions that it has.
+// The inner loop of a GEMM on the CPU, in the widest SIMD instructions that it has.
 //
 // A matrix is packed into panels [inputs, PanelWidth()]: outputs lie across the lanes of two
 // vectors. Each output is then one chain of multiply-adds in the order of its inputs, so its bits

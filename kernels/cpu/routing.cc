@@ -70,8 +70,9 @@ void TokenRouter::Weigh(std::span<const std::int32_t> ids, std::span<const float
                         std::span<float> weights) {
   if (router_.softmax_of_chosen()) {
     float largest = -INFINITY;
-    for (const std::int32_t id : ids)
-      largest = id == kNoExpert ? largest : std::max(largest, logits_[id]);
+    for (const std::int32_t id : ids) {
+      if (id != kNoExpert) largest = std::max(largest, logits_[id]);
+    }
     for (const std::int32_t id : ids) {
       if (id != kNoExpert) scores_[id] = std::exp(logits_[id] - largest);
     }

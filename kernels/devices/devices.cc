@@ -6,7 +6,7 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #ifdef EXPERTD_WITH_CUDA
-#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/backend/cuda_backend.h"
 #endif
 
 namespace expertd {

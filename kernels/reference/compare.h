@@ -19,7 +19,7 @@ inline constexpr double kFp8RowTolerance = 0.08;
 // Keys closer than this may be ranked either way by FP32 arithmetic.
 inline constexpr double kRoutingMargin = 1e-5;
 
-// Which of the two applies. Only the GPU quantises activations, for products on FP8 weights.
+// Which of the two applies. Only the GPU quantises activations, for GEMMs on FP8 weights.
 double ToleranceFor(const Layer& layer, bool on_gpu);
 
 // The largest relative L2 error of any row. Fails, naming the row, above the tolerance or on any

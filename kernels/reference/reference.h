@@ -15,7 +15,7 @@ namespace expertd::reference {
 struct Layer {
   const WeightSource& source;
   int number = 0;
-  // Whether products on FP8 weights round their inputs as the GPU does: to BF16, and then to E4M3
+  // Whether GEMMs on FP8 weights round their inputs as the GPU does: to BF16, and then to E4M3
   // with a scale for each 128.
   bool fp8_activations = false;
 

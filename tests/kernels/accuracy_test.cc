@@ -43,8 +43,9 @@ TEST_P(Accuracy, EveryActivationWorksWithAndWithoutAGate) {
     for (const bool gated : {true, false}) {
       LayerSpec spec = kRaggedSpec;
       spec.activation = {static_cast<Function>(number), gated};
-      if (spec.activation.clamps())
+      if (spec.activation.clamps()) {
         spec.activation = {spec.activation.function, true, 0.7F, 2, 0.5F};
+      }
       EXPECT_THAT(LoadedLayer(NewBackend(), spec, 9).Check(RandomTokens(spec, 9, 1)), IsOk())
           << "function " << number << (gated ? ", gated" : "");
     }
@@ -74,8 +75,9 @@ TEST_P(Accuracy, TheScaleAppliesOnceAndNotToTheSharedExpert) {
   shared.shared_width = 72;
   for (const LayerSpec& spec : {one, shared}) {
     LoadedLayer layer(NewBackend(), spec, 700);
-    for (const int tokens : {1, 700})
+    for (const int tokens : {1, 700}) {
       EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk());
+    }
   }
 }
 
@@ -128,8 +130,9 @@ TEST_P(Accuracy, EverySlotReachesItsOwnExpertOnce) {
        {std::array{3, 0, 1, 0, 0, 7, 8, 9, 0}, std::array{6, 63, 0, 64, 65, 0, 1, 1, 0},
         std::array{19, 0, 159, 160, 161, 1, 321, 0, 203}}) {
     Form form = {.top_k = 4};
-    for (int id = kNoExpert; id < kExperts; ++id)
+    for (int id = kNoExpert; id < kExperts; ++id) {
       form.ids.insert(form.ids.end(), counts[id + 1], id);
+    }
     std::ranges::shuffle(form.ids, std::mt19937(counts[0]));
     std::vector<float> x(form.ids.size() / 4 * kExperts);
     std::vector<float> expected(x.size());

@@ -74,6 +74,41 @@ TEST_P(Formats, Fp8GroupsOfZerosOrTinyValuesStayFinite) {
   EXPECT_THAT(layer.Check(RowsOf(x, kHidden, 0, 3)), IsOk());
 }
 
+// Four GEMMs in a row quantise their inputs, so the reference quantises at the same points. Even
+// so it cannot follow a GPU closely: each code that is rounded the other way changes the next
+// GEMM's input, and so flips more of that one's codes.
+TEST_P(Formats, Fp8ExpertsAndFp8ProjectionsMatchTheReference) {
+  const bool on_gpu = GetParam() == "cuda";
+  const double tolerance = on_gpu ? reference::kFp8RowTolerance : reference::kRowTolerance;
+  for (const Format format : {Format::kFp8Block, Format::kFp8Channel}) {
+    for (const bool normed : {false, true}) {
+      LayerSpec spec = {544, 288, 12, 6, {.scoring = Scoring::kSigmoid}};
+      spec.latent_size = 352;
+      spec.latent_norm = {normed, 1e-6F, /*has_gain=*/normed};
+      spec.shared_width = normed ? 160 : 0;
+      const auto source = CreateDemoWeights(spec, 1, format);
+      const reference::Layer oracle = {*source, 0, /*fp8_activations=*/on_gpu};
+      LoadedLayer layer(NewBackend(), spec, 300, format);
+      const std::vector<float> x = RandomTokens(spec, 300, 6);
+      for (const int tokens : {4, 30, 140, 300}) {  // On a GPU, each regime in turn.
+        const LoadedLayer::Result result = layer.Run(RowsOf(x, spec.hidden_size, 0, tokens));
+        const int count = std::min(tokens, 8);
+        const auto last_rows = [&](std::span<const float> rows) {
+          return RowsOf(rows, spec.hidden_size, tokens - count, count);
+        };
+        const auto ids = std::span(result.ids).last(static_cast<std::size_t>(spec.top_k) * count);
+        const std::vector logits = reference::Logits(oracle, last_rows(x)).value();
+        const reference::Routes routes = reference::FollowChoice(oracle, logits, ids).value();
+        const std::vector expected = reference::Output(oracle, last_rows(x), routes).value();
+        EXPECT_THAT(
+            reference::CompareRows(last_rows(result.output), expected, spec.hidden_size, tolerance),
+            IsOk())
+            << FormatName(format) << ", " << tokens << " tokens";
+      }
+    }
+  }
+}
+
 TEST_P(Formats, SharedExpertsAndProjectionsMayHaveAnotherFormat) {
   LayerSpec spec = kBlockedSpec;
   spec.shared_width = 288;

@@ -16,7 +16,7 @@ constexpr int kHidden = kRaggedSpec.hidden_size;
 
 TEST_P(Invariance, ATokenHasTheSameBitsAloneAndInAnyBatch) {
   for (const DType compute_type : {DType::kBF16, DType::kF16}) {
-    // Wide enough that each of the router's warps has several steps.
+    // Wide enough that each of the router's warps has several k-tiles.
     const LayerSpec spec = {.hidden_size = 1096,
                             .expert_width = 72,
                             .num_experts = 40,
@@ -58,7 +58,7 @@ TEST_P(Invariance, NoBatchSizeIsSpecial) {
 TEST_P(Invariance, NoExpertsLoadIsSpecial) {
   for (const Format format : {Format::kBf16, Format::kF16, Format::kFp8Block, Format::kMxfp4}) {
     for (const bool gated : {true, false}) {
-      // In BF16 the down matrix is squeezed, and has one step or two.
+      // In BF16 the down matrix is squeezed, and has one k-tile or two.
       const int width = IsQuantized(format) ? 160 : (gated ? 64 : 128);
       LayerSpec spec = {160, width, 4, 1, {}, {.gated = gated}};
       if (format == Format::kF16) spec.compute_type = DType::kF16;
@@ -200,7 +200,7 @@ TEST_P(Invariance, ANonFiniteRowSpoilsOnlyItself) {
 // On a GPU these sizes take each kind of tile in turn. It is small enough for a race checker.
 TEST_P(Invariance, EveryKindOfTileGivesTheSameBits) {
   ForEachLayer([](LayerSpec spec, Format format) {
-    spec.hidden_size += 1280;  // More steps than any ring has stages.
+    spec.hidden_size += 1280;  // More k-tiles than any ring has stages.
     LoadedLayer layer(NewBackend(), spec, 660, format);
     const std::vector<float> x = RandomTokens(spec, 660, 1);
     const std::vector<float> all = layer.Run(x).output;

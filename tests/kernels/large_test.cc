@@ -9,8 +9,9 @@ namespace {
 class Large : public DeviceTest {
  protected:
   void SetUp() override {
-    if (std::getenv("EXPERTD_LARGE_TESTS") == nullptr)
+    if (std::getenv("EXPERTD_LARGE_TESTS") == nullptr) {
       GTEST_SKIP() << "EXPERTD_LARGE_TESTS is not set";
+    }
     DeviceTest::SetUp();
   }
 };
@@ -26,7 +27,8 @@ TEST_P(Large, ExpertsPastFourGibibytesAreRight) {
 TEST_P(Large, TheLastRowsOfAHugeBatchEqualASmallCalls) {
   constexpr int kTokens = 4200;
   const LayerSpec spec = {kMaxHiddenSize, 32, 32, kMaxTopK};
-  static_assert(std::int64_t{kTokens} * kMaxTopK * kMaxHiddenSize > 1LL << 31);
+  static_assert(std::int64_t{kTokens} * kMaxTopK * kMaxHiddenSize > 1LL << 31,
+                "offsets must pass 32 bits");
   LoadedLayer layer(NewBackend(), spec, kTokens);
   const std::vector<float> x = RandomTokens(spec, kTokens, 2);
   const std::vector<float> all = layer.Run(x).output;

@@ -79,8 +79,9 @@ LoadedLayer::Result LoadedLayer::Run(std::span<const float> x, const Form& form)
   const int width = form.routed_only ? spec().routed_size() : spec().hidden_size;
   const int tokens = static_cast<int>(x.size() / width);
   const Segment whole = NewSegment(batch.kind, tokens, width);
-  if (whole.router_input)
+  if (whole.router_input) {
     std::ranges::copy(RouterInput(spec(), x), whole.router_input.Row<float>(0));
+  }
   std::ranges::copy(form.logits, whole.logits.Row<float>(0));
   std::ranges::copy(form.ids, whole.ids.Row<std::int32_t>(0));
   std::ranges::copy(form.weights, whole.weights.Row<float>(0));

@@ -38,7 +38,7 @@ void DrawRouter(Dice& dice, LayerSpec& spec) {
 
 // Quantisation errors average out only over enough values, so quantised layers are not tiny.
 LayerSpec DrawSpec(Dice& dice, bool quantized) {
-  // Only BF16 matrices of whole steps are squeezed.
+  // Only BF16 matrices of whole k-tiles are squeezed.
   const int unit = dice.From(0, 1) == 0 ? 1 : 64;
   const auto size = [&] {
     return quantized ? 32 * dice.From(7, 18) : RoundUp(dice.From(48, 500), unit);
@@ -53,10 +53,16 @@ LayerSpec DrawSpec(Dice& dice, bool quantized) {
   }
   spec.has_biases = dice.OneIn(3);
   spec.weight_on_input = dice.OneIn(5);
-  if (dice.OneIn(3)) spec.latent_size = size(), spec.latent_norm = DrawNorm(dice);
+  if (dice.OneIn(3)) {
+    spec.latent_size = size();
+    spec.latent_norm = DrawNorm(dice);
+  }
   spec.output_norm = DrawNorm(dice);
   spec.gain_before_output_norm = dice.OneIn(2);
-  if (dice.OneIn(2)) spec.shared_width = size(), spec.shared_gated = dice.OneIn(2);
+  if (dice.OneIn(2)) {
+    spec.shared_width = size();
+    spec.shared_gated = dice.OneIn(2);
+  }
   spec.compute_type = !quantized && dice.OneIn(2) ? DType::kF16 : DType::kBF16;
   spec.router_type = dice.OneIn(3) ? DType::kF32 : spec.compute_type;
   return spec;
@@ -68,8 +74,9 @@ Form DrawForm(Dice& dice, const LayerSpec& spec, int tokens) {
   Form form = {.top_k = dice.From(1, spec.top_k),
                .routed_only = given == Given::kIdsAndWeights && dice.OneIn(2),
                .tokens_per_segment = dice.From(1, tokens)};
-  if (kind.has_logits())
+  if (kind.has_logits()) {
     form.logits = RandomValues(std::int64_t{tokens} * spec.num_experts, tokens);
+  }
   for (int slot = 0; slot < tokens * form.top_k && kind.has_ids(); ++slot) {
     form.ids.push_back(dice.From(kNoExpert, spec.num_experts - 1));
     if (!kind.has_logits()) form.weights.push_back(dice.Fraction());
@@ -82,7 +89,9 @@ Form Slice(Form form, int tokens, int first, int count) {
     const std::ptrdiff_t width = std::ssize(values) / tokens;
     values = {values.begin() + first * width, values.begin() + (first + count) * width};
   };
-  cut(form.logits), cut(form.ids), cut(form.weights);
+  cut(form.logits);
+  cut(form.ids);
+  cut(form.weights);
   return form;
 }
 
@@ -98,7 +107,7 @@ TEST_P(Property, RandomLayersMatchTheReferenceInAnyBatch) {
         dice.OneIn(2) ? routed : formats.at(dice.From(0, static_cast<int>(formats.size()) - 1));
     const LayerSpec spec = DrawSpec(dice, IsQuantized(routed) || IsQuantized(others));
     if (spec.compute_type == DType::kF16) routed = others = Format::kF16;
-    // The tolerance for FP8 is that of one expert, not of a chain of quantised products.
+    // The tolerance for FP8 is that of one expert, not of a chain of quantised GEMMs.
     if (spec.latent_size > 0 && HasFp8Activations(others)) others = Format::kBf16;
     const int first_expert = dice.OneIn(5) ? dice.From(0, spec.num_experts - 1) : 0;
     const int tokens = dice.From(1, dice.OneIn(3) ? 1500 : 40);

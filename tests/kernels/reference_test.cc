@@ -22,10 +22,12 @@ constexpr LayerSpec kTiny = {.hidden_size = 2, .expert_width = 1, .num_experts =
 FunctionWeights TinyLayer(const LayerSpec& spec) {
   return {spec, [](MatrixId id, int output, int input) {
             const Role role = id.role;
-            if (IsVector(role) || role == Role::kSharedWeight)
+            if (IsVector(role) || role == Role::kSharedWeight) {
               return 0.5F + static_cast<float>(output);
-            if (role == Role::kLatentIn || role == Role::kLatentOut)
+            }
+            if (role == Role::kLatentIn || role == Role::kLatentOut) {
               return output == input ? 0.0F : 2.0F;
+            }
             if (role == Role::kDown || role == Role::kSharedDown) return output == 0 ? 1.0F : -2.0F;
             if (input == 1) return 0.25F;
             if (role == Role::kRouter) return static_cast<float>(output);

@@ -20,8 +20,9 @@ TEST(CpuBackend, EverySimdTargetOfThisMachineMatchesTheReference) {
     }
     for (const Format format : {Format::kFp8Block, Format::kMxfp4}) {
       LoadedLayer layer(cpu::CreateCpuBackend(2), kBlockedSpec, 60, format);
-      for (const int tokens : {1, 60})
+      for (const int tokens : {1, 60}) {
         EXPECT_THAT(layer.Check(RandomTokens(kBlockedSpec, tokens, 1)), IsOk());
+      }
     }
   }
   hwy::SetSupportedTargetsForTest(0);

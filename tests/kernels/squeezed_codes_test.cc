@@ -5,7 +5,8 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/common/runtime.h"
+#include "kernels/cuda/formats/gpu_format.h"
 #include "model/checkpoint/checkpoint.h"
 #include "tests/kernels/unsqueeze.h"
 #include "tests/support/devices.h"
@@ -16,18 +17,19 @@ namespace {
 
 using Bits = std::vector<std::uint16_t>;
 
-constexpr int kPairWeights = PairBytes(Format::kBf16) / 2;
+constexpr int kTileWeights = kPlainTileBytes / 2;
 
 class SqueezedBits : public DeviceTest {
  protected:
-  // Squeezes a matrix, whatever that saves, and expects the same back. Returns each pair's size.
+  // Squeezes a matrix, whatever that saves, and expects the same back. Returns each tile's size.
   static std::vector<int> RoundTrip(const Bits& weights, int inputs) {
     const MatrixShape matrix = {static_cast<int>(weights.size() / inputs), inputs};
-    const PackedShape shape({matrix, {Factor()}}, Format::kBf16, true);
-    const int count = shape.pairs * shape.steps;
+    const GpuFormat format = GpuFormatOf(Format::kBf16);
+    const PackedShape shape({matrix, {Factor()}}, format.sizes, true);
+    const int count = shape.tiles();
     const auto allocate = [](std::int64_t bytes) { return AllocateDevice(bytes, nullptr).value(); };
     const auto run = [](auto launch, const auto&... arguments) {
-      Chain chain;
+      LaunchChain chain;
       launch(arguments..., chain);
       EXPECT_EQ(chain.error, cudaSuccess);
     };
@@ -40,19 +42,20 @@ class SqueezedBits : public DeviceTest {
     const DeviceMemory codes = allocate(2 * matrix.elements());
     cudaMemcpy(codes.get(), weights.data(), 2 * weights.size(), cudaMemcpyDefault);
     const DeviceMemory plain = allocate(shape.most_bytes());
-    run(LaunchPack, UnpackedMatrix{.shape = matrix, .codes = codes.get()}, shape, plain.get());
+    run(format.launch_pack, UnpackedMatrix{.shape = matrix, .codes = codes.get()}, shape,
+        plain.get());
 
-    const DeviceMemory surveyed = allocate(count * std::int64_t{sizeof(int)});
-    for (std::int64_t pair = 0; pair < count; ++pair) {
-      run(LaunchSurvey, plain.get() + pair * PairBytes(Format::kBf16), 1,
-          reinterpret_cast<int*>(surveyed.get()) + pair);
+    const DeviceMemory measured = allocate(count * std::int64_t{sizeof(int)});
+    for (std::int64_t tile = 0; tile < count; ++tile) {
+      run(LaunchMeasureSqueezed, plain.get() + tile * kPlainTileBytes, 1,
+          reinterpret_cast<int*>(measured.get()) + tile);
     }
-    std::vector<int> sizes = fetch(std::vector<int>(count), surveyed);
-    const int pair_bytes = std::ranges::max(sizes);
-    const DeviceMemory squeezed = allocate(std::int64_t{count} * pair_bytes);
-    run(LaunchSqueeze, plain.get(), count, pair_bytes, squeezed.get());
+    std::vector<int> sizes = fetch(std::vector<int>(count), measured);
+    const int tile_bytes = std::ranges::max(sizes);
+    const DeviceMemory squeezed = allocate(std::int64_t{count} * tile_bytes);
+    run(LaunchSqueeze, plain.get(), count, tile_bytes, squeezed.get());
     const DeviceMemory back = allocate(shape.most_bytes());
-    run(LaunchUnsqueeze, squeezed.get(), count, pair_bytes, back.get());
+    run(LaunchUnsqueeze, squeezed.get(), count, tile_bytes, back.get());
     const Bits room(shape.most_bytes() / 2);
     EXPECT_TRUE(fetch(room, back) == fetch(room, plain));
     return sizes;
@@ -79,11 +82,11 @@ TEST_P(SqueezedBits, EveryPatternComesBackAmongItsNeighbours) {
 TEST_P(SqueezedBits, EveryPatternComesBackWhenEveryThreadEscapes) {
   Bits patterns = EveryPattern();
   std::ranges::shuffle(patterns, std::mt19937(1));
-  EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(PairBytes(Format::kBf16))));
+  EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(kPlainTileBytes)));
 }
 
 TEST_P(SqueezedBits, EveryPatternComesBackAsAnOutlierAtAnyScale) {
-  constexpr int kSpacing = 67;  // So that outliers fall on every place of a pair.
+  constexpr int kSpacing = 67;  // So that outliers fall on every place of a tile.
   for (const float deviation : {0.0F, 1e-38F, 1e-30F, 0.02F, 1.0F, 1e38F}) {
     Bits weights(kSpacing << 16);
     FillNormal(2, deviation, DType::kBF16, std::as_writable_bytes(std::span(weights)));
@@ -93,9 +96,9 @@ TEST_P(SqueezedBits, EveryPatternComesBackAsAnOutlierAtAnyScale) {
 }
 
 TEST_P(SqueezedBits, AnOutlierCostsSixteenBytesWhetherItIsTinyOrHuge) {
-  Bits weights(3UL * kPairWeights, 0x3C00);
-  weights[kPairWeights + 77] = 0;
-  weights[2 * kPairWeights + 5000] = 0x7F00;
+  Bits weights(3UL * kTileWeights, 0x3C00);
+  weights[kTileWeights + 77] = 0;
+  weights[2 * kTileWeights + 5000] = 0x7F00;
   EXPECT_THAT(RoundTrip(weights, 64),
               testing::ElementsAre(kLeastSqueezedBytes, kLeastSqueezedBytes + 16,
                                    kLeastSqueezedBytes + 16));
@@ -105,7 +108,7 @@ TEST_P(SqueezedBits, TrainedWeightsComeBack) {
   const char* directory = std::getenv("EXPERTD_TRAINED_MODEL");
   if (directory == nullptr) GTEST_SKIP() << "EXPERTD_TRAINED_MODEL is not set";
   const auto source = OpenCheckpoint(directory).value().weights;
-  double pairs = 0;
+  double tiles = 0;
   double escapes = 0;
   double held_bytes = 0;
   for (const MatrixId id : MatricesOf(source->spec(), source->layers().front())) {
@@ -113,15 +116,15 @@ TEST_P(SqueezedBits, TrainedWeightsComeBack) {
     const std::vector<int> sizes =
         RoundTrip(Read(*source, id), ShapeOf(source->spec(), id.role).inputs);
     for (const int bytes : sizes) {
-      pairs += 1;
+      tiles += 1;
       escapes += (bytes - kLeastSqueezedBytes) / 16.0;
-      held_bytes += RoundUp(std::ranges::max(sizes), kPairAlignment);
+      held_bytes += RoundUp(std::ranges::max(sizes), kSqueezedAlignment);
     }
   }
-  const double weights = pairs * kPairWeights;
+  const double weights = tiles * kTileWeights;
   std::cout << 1e4 * escapes / weights << " escapes in 10,000 weights, and "
             << 8 * held_bytes / weights << " bits a weight\n";
-  EXPECT_LT(held_bytes, pairs * kMostSqueezedBytes);
+  EXPECT_LT(held_bytes, tiles * kMostSqueezedBytes);
 }
 
 }  // namespace

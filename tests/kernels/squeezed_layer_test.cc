@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "base/status.h"
-#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/common/runtime.h"
 #include "tests/kernels/loaded_layer.h"
 
 namespace expertd {
@@ -101,8 +101,9 @@ TEST_P(Squeezed, OnlyTheMatricesThatWouldNotGainKeepSixteenBits) {
 }
 
 TEST_P(Squeezed, WeightsThatOutgrowTheDeviceAreRefusedWithARangeThatFits) {
-  if (std::getenv("EXPERTD_LARGE_TESTS") == nullptr)
+  if (std::getenv("EXPERTD_LARGE_TESTS") == nullptr) {
     GTEST_SKIP() << "EXPERTD_LARGE_TESTS is not set, and this test fills the GPU";
+  }
   const PrunedWeights source({2048, 1024, 8, 2}, EveryOther, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
   std::int64_t loaded = 0;
   const auto load = [&](Backend& backend, int layers) {

@@ -1,14 +1,14 @@
-// The way back from squeezed weights, which the product never needs.
+// The way back from squeezed weights, which only tests need.
 #pragma once
 
 #include <cstddef>
 
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/formats/bf16_squeeze.h"
 
 namespace expertd::gpu {
 
-// Decodes as the products do, and writes `count` plain pairs.
-void LaunchUnsqueeze(const std::byte* pairs, int count, int pair_bytes, std::byte* plain_pairs,
-                     Chain& chain);
+// Decodes as the GEMM does, and writes `count` plain tiles.
+void LaunchUnsqueeze(const std::byte* tiles, int count, int tile_bytes, std::byte* plain_tiles,
+                     LaunchChain& chain);
 
 }  // namespace expertd::gpu

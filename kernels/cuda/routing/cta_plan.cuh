@@ -1,0 +1,116 @@
+// The plan of a few tokens, which every CTA of the GEMM kernel makes for itself while the
+// router's kernel is still ending. That spares a launch, and several trips to L2.
+#pragma once
+
+#include "kernels/cuda/routing/top_k.cuh"
+
+namespace expertd::gpu {
+
+// Lives in shared memory. Rows are in the order of their slots, so all CTAs agree on them.
+class CtaPlan {
+ public:
+  // One CTA also writes what finalize and the caller need. The last is the likeliest to be idle.
+  __device__ static bool Reports() { return blockIdx.x == gridDim.x - 1; }
+
+  // By kThreads threads, of which this is number `thread`.
+  template <int kThreads>
+  __device__ void Make(const BatchParams& params, int thread) {
+    static_assert(kThreads >= kFewSlots && kThreads >= kSeenWords,
+                  "a thread has a slot and a word");
+    if (thread < kSeenWords) seen_[thread] = 0;
+    keys_[thread % kFewSlots] = kUnusedKey;
+    PrefetchRouterParameters(params, thread);
+    AwaitLogits<kThreads>(params, thread);
+    SyncNamedBarrier<kThreads>();
+#pragma unroll 1
+    for (int token = Uniform(thread / kWarpSize); token < params.tokens;
+         token += kThreads / kWarpSize) {
+      Choose(params, token);
+    }
+    SyncNamedBarrier<kThreads>();
+    if (thread < params.tokens * params.kind.top_k) Place(params, thread);
+  }
+
+  ExpertRows tiles[kFewSlots];
+  int token_of_row[kFewSlots];
+  float weight_of_row[kFewSlots];
+  int num_tiles;
+
+ private:
+  static constexpr int kSeenWords = kMaxExperts / 32;
+
+  // A slot's key is twice its expert, plus 1 in exactly one of that expert's slots. So the odd keys
+  // count the experts that are in use, each of which has one token tile.
+  static constexpr int kUnusedKey = 2 * kMaxExperts;
+
+  // A thread polls four logits at a time: see Plan::few_logits.
+  template <int kThreads>
+  __device__ void AwaitLogits(const BatchParams& params, int thread) {
+    const int rows = params.router_layout.rows;
+#pragma unroll 1
+    for (int i = 4 * thread; i < params.tokens * rows; i += 4 * kThreads) {
+      if (i % rows >= params.spec.num_experts) continue;
+      uint4 bits;
+      SpinUntil([&] {
+        bits = LoadRelaxed(reinterpret_cast<const uint4*>(params.logits + i));
+        return bits.x != 0 && bits.y != 0 && bits.z != 0 && bits.w != 0;
+      });
+      *reinterpret_cast<uint4*>(logits_ + i) = bits;
+    }
+  }
+
+  __device__ void Choose(const BatchParams& params, int token) {
+    const Route route = WithExpertsPerLane<kFewExperts>(params.spec, [&](auto per_lane) {
+      return FindRoute<per_lane()>(params, logits_, token, Reports());
+    });
+    if (route.expert == kNoExpert) return;
+    const int slot = token * params.kind.top_k + threadIdx.x % kWarpSize;
+    const unsigned bit = 1U << route.expert % 32;
+    keys_[slot] = 2 * route.expert + ((atomicOr(&seen_[route.expert / 32], bit) & bit) == 0);
+    weights_[slot] = route.weight;
+  }
+
+  // Each thread sorts its own slot, by counting the keys before it.
+  __device__ void Place(const BatchParams& params, int slot) {
+    const unsigned expert = keys_[slot] / 2;
+    ExpertRows record = {.expert = static_cast<int>(expert)};
+    constexpr int kUnroll = 8;
+    int rank = 0;
+    int all_tiles = 0;
+#pragma unroll 1
+    for (int first = 0; first < params.tokens * params.kind.top_k; first += kUnroll) {
+#pragma unroll
+      for (int other = first; other < first + kUnroll; ++other) {
+        const unsigned key = keys_[other];
+        all_tiles += key % 2;
+        if (key / 2 < expert) {
+          ++record.first_row;
+          record.first_tile += key % 2;
+        }
+        if (key / 2 == expert) {
+          ++record.rows;
+          rank += other < slot;
+        }
+      }
+    }
+    const int row = expert == kMaxExperts ? -1 : record.first_row + rank;
+    if (slot == 0) num_tiles = all_tiles;
+    if (row >= 0) {
+      if (rank == 0) tiles[record.first_tile] = record;
+      token_of_row[row] = slot / params.kind.top_k;
+      weight_of_row[row] = weights_[slot];
+    }
+    if (!Reports()) return;
+    params.plan.row_of_slot[slot] = row;
+    if (row < 0) return;
+    params.plan.weights[slot] = weights_[slot];
+    if (params.routes.rows_of_expert != nullptr) params.routes.rows_of_expert[expert] = record.rows;
+  }
+
+  alignas(16) float logits_[kFewLogits];
+  alignas(16) unsigned keys_[kFewSlots];
+  float weights_[kFewSlots];
+  unsigned seen_[kSeenWords];  // A bit for each expert.
+};
+
+}  // namespace expertd::gpu

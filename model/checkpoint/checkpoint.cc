@@ -86,6 +86,12 @@ Json QuantizationConfigOf(const std::filesystem::path& directory, Config& whole,
   return whole.Get("quantization_config", text.Get("quantization_config", fallback));
 }
 
+absl::StatusOr<Architecture> ReadPrunedArchitecture(Config& text, const Config& quantization) {
+  EXPERTD_ASSIGN_OR_RETURN(Architecture architecture, ReadArchitecture(text));
+  EXPERTD_RETURN_IF_ERROR(ReadExpertPruning(quantization, architecture));
+  return architecture;
+}
+
 std::set<std::string> NamesIn(const std::map<int, BlockTensors>& blocks) {
   std::set<std::string> names;
   for (const auto& [layer, tensors] : blocks) {
@@ -110,8 +116,10 @@ std::set<std::string> RoutedTensors(const StoredMatrices& matrices, std::set<std
 absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::path& directory) {
   EXPERTD_ASSIGN_OR_RETURN(Json json, ReadConfigFile(directory));
   json.erase(kStrippedKey);
+  Config whole(json);
   Config text(TextConfigOf(json));
-  const absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
+  const Config quantization_config(QuantizationConfigOf(directory, whole, text));
+  const auto architecture = ReadPrunedArchitecture(text, quantization_config);
   EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), architecture.status()));
   return OptionList(architecture->spec, architecture->layers);
 }
@@ -129,8 +137,9 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {
     whole.Refuse("configuration_files", "left out, with the config that it picks as config.json");
   }
   Config text(TextConfigOf(json));
-  const auto quantization = ReadQuantization(Config(QuantizationConfigOf(directory, whole, text)));
-  absl::StatusOr<Architecture> architecture = ReadArchitecture(text);
+  const Config quantization_config(QuantizationConfigOf(directory, whole, text));
+  const auto quantization = ReadQuantization(quantization_config);
+  absl::StatusOr<Architecture> architecture = ReadPrunedArchitecture(text, quantization_config);
   for (const absl::Status& status : {whole.status(), architecture.status(),
                                      About("quantization_config", quantization.status())}) {
     EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), status));

@@ -149,7 +149,7 @@ class LayerLocator {
                            .whole = WholeShapeOf(id.role, name),
                            .is_vector = IsVector(id.role)};
     if (name.fused) {
-      const bool interleaved = architecture_.stacking == Stacking::kInterleaved;
+      const bool interleaved = architecture_.stacking == Stacking::kInterleaved && !name.in_halves;
       const bool is_up =
           id.role == Role::kUp || id.role == Role::kUpBias || id.role == Role::kSharedUp;
       matrix.output_step = interleaved ? 2 : 1;

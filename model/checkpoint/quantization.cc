@@ -1,6 +1,7 @@
 #include "model/checkpoint/quantization.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/status.h"
 
@@ -10,6 +11,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kMaxBlockSide = 1 << 20;
+constexpr const char* kPruningKey = "moe_sparsity_config";
 
 void AddBlock(Config& config, const char* key, const std::vector<int>& sides,
               Quantization& quantization) {
@@ -70,6 +72,31 @@ absl::StatusOr<Quantization> ReadQuantization(Config config) {
   }
   EXPERTD_RETURN_IF_ERROR(config.status());
   return quantization;
+}
+
+absl::Status ReadExpertPruning(Config config, Architecture& architecture) {
+  const Json fields = config.Get(kPruningKey, Json::object());
+  if (fields.empty()) return config.status();
+  Config pruning(fields);
+  pruning.Expect("method", "prune");
+  const Json counts = fields.value("num_experts", Json());
+  if (!counts.is_array()) pruning.Refuse("num_experts", "a list");
+  EXPERTD_RETURN_IF_ERROR(About(kPruningKey, pruning.status()));
+
+  LayerSpec& spec = architecture.spec;
+  std::set<int> kept;
+  for (const std::size_t layer : architecture.layers) {
+    // A layer that was not pruned has a null.
+    Config entry(Json{{"num_experts", layer < counts.size() ? counts[layer] : Json()}});
+    kept.insert(entry.Get("num_experts", spec.num_experts));
+    EXPERTD_RETURN_IF_ERROR(About(kPruningKey, entry.status()));
+  }
+  if (kept.size() > 1) {
+    return Invalid(kPruningKey, ": all MoE layers must keep the same number of experts, got ",
+                   absl::StrJoin(kept, ", "));
+  }
+  spec.num_experts = *kept.begin();
+  return About(kPruningKey, Validate(spec));
 }
 
 }  // namespace expertd

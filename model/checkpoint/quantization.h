@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "model/checkpoint/config.h"
+#include "model/checkpoint/families.h"
 #include "model/layer_tensors.h"
 
 namespace expertd {
@@ -20,5 +21,9 @@ struct Quantization {
 
 // Refuses a method that changes what a layer computes even from plain tensors.
 absl::StatusOr<Quantization> ReadQuantization(Config config);
+
+// When llm-compressor prunes experts, it leaves the model's own count as it was, and records the
+// number that each layer keeps here. This puts that number in the architecture's spec.
+absl::Status ReadExpertPruning(Config config, Architecture& architecture);
 
 }  // namespace expertd

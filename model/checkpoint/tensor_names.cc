@@ -4,23 +4,32 @@ namespace expertd {
 
 std::vector<TensorName> NamesOf(Role role) {
   constexpr TensorName kGateUp = {"experts.gate_up_proj", true};
+  // llm-compressor's repack_moe() makes a module of each stacked tensor.
+  constexpr TensorName kRepackedGateUp = {"experts.gate_up_proj.weight", true, true};
   constexpr TensorName kGateUpBias = {"experts.gate_up_proj_bias", true};
   constexpr TensorName kGraniteIn = {"input_linear.weight", true};
   constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true};
   constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight"};
   switch (role) {
     case Role::kGate:
-      return {{"experts.$0.gate_proj.weight"}, {"experts.$0.w1.weight"}, kGateUp, kGraniteIn};
+      return {{"experts.$0.gate_proj.weight"},
+              {"experts.$0.w1.weight"},
+              kGateUp,
+              kRepackedGateUp,
+              kGraniteIn};
     case Role::kUp:
       return {{"experts.$0.up_proj.weight"},
               {"experts.$0.w3.weight"},
               kGateUp,
+              kRepackedGateUp,
               kGraniteIn,
-              {"experts.up_proj"}};
+              {"experts.up_proj"},
+              {"experts.up_proj.weight"}};
     case Role::kDown:
       return {{"experts.$0.down_proj.weight"},
               {"experts.$0.w2.weight"},
               {"experts.down_proj"},
+              {"experts.down_proj.weight"},
               {"output_linear.weight"}};
     case Role::kGateBias:
       return {{"experts.$0.gate_proj.bias"}, kGateUpBias};

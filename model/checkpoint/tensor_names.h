@@ -13,6 +13,8 @@ struct TensorName {
   // lacks it stacks all the experts.
   const char* pattern;
   bool fused = false;  // Whether it holds both gate and up.
+  // Whether all the gate's outputs come first even in a family that interleaves the two.
+  bool in_halves = false;
 };
 
 // The first is the one for model_type "expertd". A checkpoint may use any.

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, random_model
+from checkpoints import WIDTH, edit_config, edit_tensors, load_oracle, moe_block, random_model
 from oracle import check_checkpoint
 from programs import Server
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -76,6 +76,14 @@ def mxfp4_stacked(weight):
 def mxfp4_packed(weight):
     values, blocks, scales = random_mxfp4(1, *weight.shape)
     return values[0].T, {"_packed": blocks[0].flatten(1), "_scale": scales[0]}
+
+
+def mxfp4_repacked(weight):
+    """llm-compressor's for stacked experts. Even in gpt_oss, the gate's rows all come first."""
+    values, blocks, scales = random_mxfp4(*weight.mT.shape)
+    if weight.shape[-1] == 2 * WIDTH:
+        blocks, scales = (torch.cat([t[:, 0::2], t[:, 1::2]], dim=1) for t in (blocks, scales))
+    return values, {".weight_packed": blocks.flatten(2), ".weight_scale": scales}
 
 
 def with_input_scale(quantize):
@@ -155,13 +163,20 @@ CASES = {
         FLOAT_QUANTIZED,
         "FP8_CHANNEL",
     ),
-    # No format holds these four as they are.
+    # No format holds these five as they are.
     "groups": (
         "olmoe",
         ROUTED,
         fp8((1, 32), "_scale"),
         FLOAT_QUANTIZED
         | {"config_groups": {"a": {"weights": {"strategy": "group", "group_size": 32}}}},
+        "BF16",
+    ),
+    "mxfp8": (
+        "olmoe",
+        ROUTED,
+        fp8((1, 32), scale_type=torch.float8_e8m0fnu),
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
         "BF16",
     ),
     "one-expert": ("olmoe", r"experts\.5\..*weight$", fp8((128, 128)), FP8_BLOCK, "BF16"),
@@ -174,6 +189,7 @@ CASES = {
     ),
     "up-within-a-block": ("gemma4", STACKED, fp8((128, 128)), FP8_BLOCK, "BF16"),
     "mxfp4": ("gpt_oss", STACKED, mxfp4_stacked, {"quant_method": "mxfp4"}, "MXFP4"),
+    "mxfp4-repacked": ("gpt_oss", STACKED, mxfp4_repacked, FLOAT_QUANTIZED, "MXFP4"),
     "mxfp4-packed": (
         "qwen3_moe",
         ROUTED,

@@ -118,6 +118,24 @@ def test_pruned_experts_may_keep_their_numbers(tmp_path):
     check_saved(tmp_path)
 
 
+def test_llm_compressor_records_its_pruning_beside_the_old_count(tmp_path):
+    def record(method, counts):
+        pruning = {"method": method, "num_experts": counts}
+        config = {"quant_method": "compressed-tensors", "moe_sparsity_config": pruning}
+        edit_config(tmp_path, num_experts=16, quantization_config=config)
+
+    random_model("olmoe").save_pretrained(tmp_path)
+    block = moe_block(load_oracle(tmp_path), 1)
+    record("prune", [EXPERTS, EXPERTS])
+    check_checkpoint(tmp_path, "cpu", block)
+    record("prune", [None, EXPERTS])
+    assert "must keep the same number of experts, got 12, 16" in model_refusal(tmp_path)
+    record("prune", [2, 2])
+    assert "experts per token must be 1 to 2, got 3" in model_refusal(tmp_path)
+    record("novice", [EXPERTS, EXPERTS])
+    assert 'moe_sparsity_config: method must be "prune"' in model_refusal(tmp_path)
+
+
 @pytest.mark.parametrize(
     "stale",
     [

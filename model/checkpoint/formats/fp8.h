@@ -90,7 +90,7 @@ inline StoredFormat Row() {
   return {.description = "F8_E4M3",
           .code_suffixes = {""},
           .code_dtypes = {DType::kF8E4M3},
-          .methods = {"compressed-tensors", "fbgemm_fp8", "fp8", "modelopt"},
+          .methods = {"compressed-tensors", "fbgemm_fp8", "fp8", "modelopt", "mxfp8"},
           .describe = Describe};
 }
 

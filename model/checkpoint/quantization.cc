@@ -56,8 +56,10 @@ absl::Status CheckTransforms(Config transforms) {
 }  // namespace
 
 absl::StatusOr<Quantization> ReadQuantization(Config config) {
-  Quantization quantization = {.declared = !config.Keys().empty(),
-                               .method = config.Get("quant_method", "")};
+  Quantization quantization = {
+      .declared = !config.Keys().empty(),
+      .method = config.Get("quant_method", ""),
+      .decompressed = config.Get("quantization_status", "") == "decompressed"};
   // These round plain weights as the model runs, or as it loads.
   for (const char* method : {"bitnet", "fp_quant"}) {
     if (quantization.method != method) continue;

@@ -17,6 +17,8 @@ struct Quantization {
   bool declared = false;            // Whether the checkpoint says anywhere that it is quantised.
   std::string method;               // The quant_method, or empty.
   std::vector<MatrixShape> blocks;  // What one scale may cover, as [rows, columns] of a tensor.
+  // compressed-tensors' state in which weights have been multiplied by the scales beside them.
+  bool decompressed = false;
 };
 
 // Refuses a method that changes what a layer computes even from plain tensors.

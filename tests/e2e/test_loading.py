@@ -152,6 +152,21 @@ def test_a_merge_into_bf16_may_keep_its_quantization_config(stale, tmp_path):
     assert check_checkpoint(tmp_path, "cpu", block)["formats"] == "BF16"
 
 
+def test_scales_beside_plain_weights_are_ignored_only_if_they_have_been_applied(tmp_path):
+    def add_scales(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name + "_scale"] = torch.full((len(tensors[name]), 1), 0.01)
+
+    random_model("olmoe").save_pretrained(tmp_path)
+    block = moe_block(load_oracle(tmp_path), 1)
+    edit_tensors(tmp_path, add_scales)
+    config = {"quant_method": "compressed-tensors", "format": "dense"}
+    edit_config(tmp_path, quantization_config=config | {"quantization_status": "decompressed"})
+    check_checkpoint(tmp_path, "cpu", block)
+    edit_config(tmp_path, quantization_config=config | {"quantization_status": "frozen"})
+    assert "weight_scale has no place" in model_refusal(tmp_path)
+
+
 def test_kimi_k2_is_served_without_its_code_or_its_prediction_layer(tmp_path):
     def add_layer(tensors):
         for name in [name for name in tensors if "layers.1.mlp.experts" in name]:

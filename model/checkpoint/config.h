@@ -42,7 +42,7 @@ class Config {
 
   // For a key where null always means the same as absent.
   template <typename Value>
-  Value GetNullable(const std::string& key, Value fallback) {
+  Value GetNullable(const std::string& key, const Value& fallback) {
     return IsNull(key) ? fallback : Get(key, fallback);
   }
 

@@ -75,6 +75,7 @@ class LayerLocator {
       EXPERTD_ASSIGN_OR_RETURN(matrices[id], LocateOne(id));
     }
     EXPERTD_RETURN_IF_ERROR(CheckNoScaleIsLost(matrices));
+    EXPERTD_RETURN_IF_ERROR(CheckExpertsShareAPrefix(matrices));
     for (const auto& [name, tensor] : block_.tensors) {
       if (block_.opened.contains(tensor) || IsIdle(name, tensor)) continue;
       return Invalid("the tensor ", tensor, " has no place in the ", architecture_.family,
@@ -169,6 +170,19 @@ class LayerLocator {
     for (const auto& [id, matrix] : matrices) {
       if (matrix.scales || matrix.is_vector || !matrix.stored.quantized()) continue;
       return Invalid("the tensor ", matrix.codes.name, "_scale is missing");
+    }
+    return absl::OkStatus();
+  }
+
+  // transformers stacks experts in the order of their whole names. With two prefixes, that is not
+  // the order of their numbers.
+  static absl::Status CheckExpertsShareAPrefix(const StoredMatrices& matrices) {
+    const auto prefix = [](std::string_view name) { return name.substr(0, name.find("experts.")); };
+    for (const auto& [id, matrix] : matrices) {
+      const std::string& first = matrices.at({id.layer, id.role, 0}).codes.name;
+      if (prefix(matrix.codes.name) == prefix(first)) continue;
+      return Invalid(first, " and ", matrix.codes.name,
+                     " must begin alike, or the order of the experts is in doubt");
     }
     return absl::OkStatus();
   }

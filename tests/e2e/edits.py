@@ -156,10 +156,14 @@ class Checkpoint:
                 self.tensors[name] = tensor.to(torch.float8_e4m3fn)
 
     def rename_some_blocks(self, rng):
-        if self.config["model_type"] in ("mixtral", "minimax_m2"):
-            self._rename(
-                lambda n: n.replace("block_sparse_moe", "mlp") if rng.random() < 0.5 else n
-            )
+        """Each matrix is renamed in all of a layer's experts, or in none."""
+        if self.config["model_type"] not in ("mixtral", "minimax_m2"):
+            return
+        kinds = sorted({EXPERT.sub("", name) for name in self.tensors})
+        renamed = set(rng.sample(kinds, len(kinds) // 2))
+        self._rename(
+            lambda n: n.replace("block_sparse_moe", "mlp") if EXPERT.sub("", n) in renamed else n
+        )
 
     def drop_root(self, _):
         if "text_config" not in self.config and "llama4" not in self.config["model_type"]:

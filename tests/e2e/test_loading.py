@@ -118,6 +118,16 @@ def test_pruned_experts_may_keep_their_numbers(tmp_path):
     check_saved(tmp_path)
 
 
+def test_experts_that_transformers_would_put_out_of_order_are_refused(tmp_path):
+    def rename_one(tensors):
+        name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+        tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
+
+    random_model("mixtral").save_pretrained(tmp_path)
+    edit_tensors(tmp_path, rename_one)
+    assert "mlp.experts.3.w2.weight must begin alike" in model_refusal(tmp_path)
+
+
 def test_llm_compressor_records_its_pruning_beside_the_old_count(tmp_path):
     def record(method, counts):
         pruning = {"method": method, "num_experts": counts}

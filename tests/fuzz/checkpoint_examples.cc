@@ -62,7 +62,7 @@ class Header {
   void AddRole(Role role, const TensorName& name) {
     const std::string path = absl::StrCat(root_, "layers.", architecture_.layers[0], ".",
                                           architecture_.block, name.pattern);
-    const bool stacked = IsPerExpert(role) && path.find("$0") == std::string::npos;
+    const bool stacked = IsPerExpert(role) && !path.contains("$0");
     MatrixShape shape = ShapeOf(architecture_.spec, role);
     if (name.fused) shape.outputs *= 2;
     const int copies = IsPerExpert(role) && !stacked ? architecture_.spec.num_experts : 1;

@@ -139,6 +139,7 @@ def test_kimi_loads_by_itself_and_its_own_code_never_runs(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
+        ("deepseek_v3", {"norm_topk_prob": None}),
         ("minimax_m2", {"rotary_dim": 64, "rope_parameters": None, "rope_theta": 5e6}),
     ],
 )
@@ -158,6 +159,25 @@ def test_a_transformers_that_misreads_configs_is_refused():
     program = "import transformers as t, expertd; t.__version__ = '5.17.0'; expertd.from_pretrained"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "needs transformers 5.27 or later" in result.stderr
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe", "llama4", "nemotron_h"])
+def test_a_checkpoint_without_a_head_loads_as_the_class_that_saved_it(family, tmp_path):
+    model = random_model(family, **WITH_ATTENTION.get(family, {}))
+    base = model.language_model.model if family == "llama4" else model.model
+    base.save_pretrained(tmp_path / "base")
+    local = type(base).from_pretrained(tmp_path / "base", dtype=torch.float32)
+    with serve(tmp_path / "base") as server:
+        for folder in (tmp_path / "base", strip(tmp_path / "base", tmp_path / "stripped")):
+            remote = load(folder, server.target)
+            assert type(remote) is type(base)
+            check_logits(remote, local, field="last_hidden_state")
+
+
+def test_a_checkpoint_whose_head_is_tied_loads_as_a_language_model(tmp_path):
+    random_model("granitemoe", tie_word_embeddings=True).model.save_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        check_logits(load(tmp_path, server.target), load_oracle(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.1.self_attn.q_proj.weight"])

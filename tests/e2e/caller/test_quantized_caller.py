@@ -185,6 +185,13 @@ def test_scales_of_activations_and_zeros_as_zero_points_change_nothing(fp8_atten
     assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
 
 
+def test_the_config_of_a_quantiser_that_left_no_tensor_is_ignored(fp8_attention, tmp_path):
+    exact, _, target = fp8_attention
+    folder = shutil.copytree(exact, tmp_path / "merged")
+    edit_config(folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
+
+
 @pytest.mark.parametrize("config", [FLOAT_QUANTIZED, {"quant_method": "modelopt"}, FP8_BLOCK])
 def test_quantised_experts_for_multi_token_prediction_are_left_alone(config, tmp_path):
     model = random_model("deepseek_v3", num_nextn_predict_layers=1)

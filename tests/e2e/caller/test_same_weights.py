@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from caller.remote_models import TOKENS, check_logits, load, serve
-from checkpoints import edit_config, edit_tensors, random_model
+from checkpoints import edit_config, edit_tensors, load_oracle, random_model
 from programs import strip
 
 BLOCK = "model.layers.1.mlp"
@@ -152,6 +152,16 @@ def test_weights_that_the_digests_do_not_cover_are_refused(served, copy):
     edit_config(copy, expertd_fingerprint=expertd.Client(target).describe().fingerprint)
     with pytest.raises(ValueError, match="marked as stripped, but holds"):
         load(copy, target)
+
+
+def test_the_weights_that_the_config_names_are_the_ones_checked(served, copy):
+    shutil.copy(copy / "model.safetensors", copy / "chosen.safetensors")
+    edit_tensors(copy, prune_experts)
+    edit_config(copy, transformers_weights="chosen.safetensors")
+    check_logits(load(copy, served[1]), load_oracle(copy))
+    shutil.copy(copy / "model.safetensors", copy / "chosen.safetensors")
+    with refused():
+        load(copy, expertd.Client(served[1]))
 
 
 def bytes_read_by(function, *arguments):

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 
 class Kind(abc.ABC):
-    """How the values of one library are handled. A `name` is an argument's, for errors."""
+    """Handles the values of one array library. `name` is the argument to blame in an error."""
 
     def __init__(self, dtypes: Mapping[Any, DType]) -> None:
         self.dtypes = dtypes
         self.own_dtypes = {code: dtype for dtype, code in dtypes.items()}
-        # By the input's dtype and whether it is a partial sum. NumPy lacks bfloat16, which is usual
-        # only after integers, and those will be refused.
+        # The default output dtype, by the input's dtype and then by allow_partial. NumPy lacks
+        # bfloat16, but would need it only for integer inputs, which the call refuses later.
         outputs = {DType.bfloat16: self.own_dtypes[DType.float32]} | self.own_dtypes
         self.usual_outputs = {
             dtype: [outputs[default_output_type(code, partial)] for partial in (False, True)]
@@ -38,19 +38,20 @@ class Kind(abc.ABC):
 
     @abc.abstractmethod
     def read(self, name: str, value: Any, followed_by: Any = None) -> Buffer:
-        """Its elements. They need be there only once `followed_by`, if any, has been read too."""
+        """`value` in host memory. If `followed_by` is given, it is read next, and the copy of
+        `value` may stay in flight until then."""
 
     @abc.abstractmethod
     def make(self, like: Any, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
-        """Room for a result that is bound for the device of `like`, by default of its shape."""
+        """Host memory for a result that goes to the device of `like`, by default in its shape."""
 
     @abc.abstractmethod
     def adopt(self, out: Any) -> Buffer:
-        """Room for a result that is bound for `out`."""
+        """Host memory for a result that will go to `out`: its own memory, if possible."""
 
     @abc.abstractmethod
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
-        """What the caller gets for the owner of a buffer from `make` or `adopt`."""
+        """Moves `result`, from `make` or `adopt`, to the device of `like` or into `out`."""
 
     def gradient_sources(self, values: Iterable[Any], out: Any = None) -> Sequence[Any]:
         """Those of a call's inputs, and its `out`, that expect a gradient from its results."""
@@ -62,7 +63,7 @@ class Kind(abc.ABC):
 
 
 class Arrays(Kind):
-    """NumPy's."""
+    """NumPy arrays."""
 
     def __init__(self) -> None:
         codes = (DType.float16, DType.float32, DType.int32, DType.int64)

@@ -202,7 +202,7 @@ class Client:
             request = (*request[:6], (ids, weights))
         call = self._native.submit(request)
         if sources and out is not None:
-            kind.refuse_backward(out, sources)  # Now, as `out` can be read without a `wait`.
+            kind.refuse_backward(out, sources)  # The caller may use `out` and never `wait`.
         return PendingCall(call, request, kind, hidden_states, out, sources)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from torch import Tensor
 # A tensor in a file that has not been read yet: a slice object of safetensors.
 Stored = Any
 
-# What follows a weight's name in the name of its MXFP4 codes.
+# What compressed-tensors adds to a weight's name if it packs several codes in a byte.
 PACKED_SUFFIX = "_packed"
 
 _FP8 = {"F8_E4M3", "F8_E5M2"}
@@ -80,19 +80,30 @@ def declared_blocks(config: object) -> Iterator[tuple[int, int]]:
                 yield from declared_blocks(value)
 
 
+def merely_cast(tensors: Mapping[str, Stored]) -> set[str]:
+    """The FP8 tensors, if none has scales: a model that was cast to FP8, whose codes are values."""
+    names = {name for name, tensor in tensors.items() if tensor.get_dtype() in _FP8}
+    return set() if any(_scale_name(name, tensors) for name in names) else names
+
+
+def _scale_name(weight: str, tensors: Mapping[str, Stored]) -> str | None:
+    names = [f"{weight}_scale_inv", f"{weight}_scale"]
+    if weight.endswith(".weight"):
+        names += [weight.removesuffix("weight") + name for name in ("scale", "qscale_weight")]
+    return next(filter(tensors.__contains__, names), None)
+
+
 def dequantized(
     name: str, tensors: Mapping[str, Stored], blocks: Sequence[tuple[int, int]]
 ) -> Dequantized:
     """The weight whose codes are `tensors[name]`, given the config's `declared_blocks`."""
     codes, weight = tensors[name], name.removesuffix(PACKED_SUFFIX)
     dtype, shape = codes.get_dtype(), codes.get_shape()
-    is_mxfp4 = dtype == "U8" and name != weight and len(shape) == 2
+    is_mxfp4 = dtype == "U8" and len(shape) == 2
     if dtype not in _FP8 and not is_mxfp4:
         raise UnknownFormatError(f"{name} holds {dtype} codes, which are neither FP8 nor MXFP4")
 
-    module = weight.rpartition(".")[0]
-    candidates = [f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale"]
-    scale_name = next(filter(tensors.__contains__, candidates), None)
+    scale_name = _scale_name(weight, tensors)
     if scale_name is None:
         raise UnknownFormatError(f"{name} holds {dtype} codes, but {weight}_scale is missing")
     scales = tensors[scale_name]
@@ -101,13 +112,15 @@ def dequantized(
         raise UnknownFormatError(f"{name} has scales of the unexpected type {scales.get_dtype()}")
 
     usual = [_USUAL_BLOCK, _MICROSCALING_BLOCK] if are_exponents else [_USUAL_BLOCK]
+    grid = scales.get_shape()
     if is_mxfp4:
-        shape, blocks, usual = [shape[0], 2 * shape[1]], [], [_MICROSCALING_BLOCK]
-    fitting = _fitting_blocks(shape, scales.get_shape(), blocks)
-    fitting = fitting or _fitting_blocks(shape, scales.get_shape(), usual)
+        shape = [shape[0], 2 * shape[1]]
+        fitting = _fitting_blocks(shape, grid, usual) & {_MICROSCALING_BLOCK}
+    else:
+        fitting = _fitting_blocks(shape, grid, blocks) or _fitting_blocks(shape, grid, usual)
     if len(fitting) != 1:
         raise UnknownFormatError(
-            f"{scale_name} has the shape {scales.get_shape()} for a weight of {shape}, and the "
+            f"{scale_name} has the shape {grid} for a weight of {shape}, and the "
             "config gives no single block size that explains it"
         )
     sources: tuple[str, ...] = (name, scale_name)

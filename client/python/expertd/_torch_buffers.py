@@ -1,6 +1,6 @@
 """torch's tensors as host memory.
 
-A tensor on the CPU is used where it lies. One on a GPU passes through pinned memory from torch's
+A tensor on the CPU is used in place. One on a GPU passes through pinned memory from torch's
 caching allocator, which hands a block out again only once the copies from it have finished. All
 copies run on the current stream, and a call waits for that stream once.
 """

@@ -37,6 +37,16 @@ def with_byte_scales(weight):
     return values, tensors | {"_scale_inv": tensors["_scale_inv"].view(torch.uint8)}
 
 
+def as_modelopt_mxfp4(weight):
+    values, tensors = mxfp4_packed(weight)
+    return values, {"": tensors["_packed"], "_scale": tensors["_scale"]}
+
+
+def cast_to_fp8(weight):
+    codes = weight.to(torch.float8_e4m3fn)
+    return codes.float(), {"": codes}
+
+
 def groups(**weights):
     return FLOAT_QUANTIZED | {"config_groups": {"a": {"weights": weights}}}
 
@@ -78,6 +88,8 @@ CASES = {
         None,
     ),
     "byte-scales": ("mixtral", {}, ATTENTION, with_byte_scales, None),
+    "cast": ("mixtral", {}, r"(self_attn.*|norm)\.weight$", cast_to_fp8, None),
+    "modelopt-mxfp4": ("mixtral", {}, ATTENTION, as_modelopt_mxfp4, {"quant_method": "modelopt"}),
     "mxfp4": (
         "qwen3_moe",
         {},

@@ -14,7 +14,14 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from .. import _checkpoint
 from .._checkpoint_files import CONFIG, QUANTIZATION_CONFIG, CheckpointFiles, read_json
-from .._dequantize import PACKED_SUFFIX, Stored, UnknownFormatError, declared_blocks, dequantized
+from .._dequantize import (
+    PACKED_SUFFIX,
+    Stored,
+    UnknownFormatError,
+    declared_blocks,
+    dequantized,
+    merely_cast,
+)
 from .blocks import block_paths
 
 _PLAIN_DTYPES = {
@@ -26,7 +33,7 @@ _PLAIN_DTYPES = {
 # The caller quantises neither its activations nor its KV cache, so it needs none of these.
 _ACTIVATION_SCALE = re.compile(
     r"\.((input|output|activation|prob|kv|[qkv])_(global_)?(scale|zero_point)(_ub)?"
-    r"|(input|output|[qkv]_bmm)_quantizer\._amax)$"
+    r"|qscale_act|(input|output|[qkv]_bmm)_quantizer\._amax)$"
 )
 # transformers leaves these methods' tensors unscaled, or scales ragged blocks wrongly.
 _UNTRUSTED_METHODS = {"fp8", "mxfp8", "modelopt"}
@@ -78,10 +85,7 @@ def caller_weights(
 
     declared = _declared_quantization(files)
     try:
-        if declared.get("transform_config"):
-            raise UnknownFormatError("quantization_config has a transform_config")
-        sizes = list(declared_blocks(declared))
-        return CallerWeights(_decode(tensors, lambda name: places.get(place_of(name)), sizes))
+        return CallerWeights(_decode(tensors, lambda name: places.get(place_of(name)), declared))
     except UnknownFormatError as error:
         method = declared.get("quant_method")
         if not method or method in _UNTRUSTED_METHODS or not _is_supported(declared):
@@ -127,15 +131,19 @@ def _declared_quantization(files: CheckpointFiles) -> dict[str, Any]:
 def _decode(
     tensors: dict[str, Stored],
     parameter_for: Callable[[str], torch.Tensor | None],
-    block_sizes: list[tuple[int, int]],
+    declared: dict[str, Any],
 ) -> dict[str, Stored]:
     """Replaces codes and scales by their product, for the weights that the model has."""
+    block_sizes = list(declared_blocks(declared))
+    plain = {name for name, stored in tensors.items() if stored.get_dtype() in _PLAIN_DTYPES}
+    if not declared:
+        plain |= merely_cast(tensors)
     result, unused = dict(tensors), []
-    for name, stored in tensors.items():
+    for name in tensors:
         weight = name.removesuffix(PACKED_SUFFIX)
         if (parameter := parameter_for(weight)) is None:
             unused.append(name)
-        elif parameter.is_floating_point() and stored.get_dtype() not in _PLAIN_DTYPES:
+        elif parameter.is_floating_point() and name not in plain:
             decoded = dequantized(name, tensors, block_sizes)
             for source in decoded.sources:
                 del result[source]

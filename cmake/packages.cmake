@@ -13,7 +13,7 @@ foreach(target absl::status protobuf::protoc gRPC::grpc++ gRPC::grpc_cpp_plugin
   if(NOT TARGET ${target})
     message(FATAL_ERROR
       "expertd: ${target} was not found. On Debian or Ubuntu, the client's build needs:\n"
-      "  apt-get install g++ libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev "
+      "  apt-get install libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev "
       "nlohmann-json3-dev pkg-config protobuf-compiler-grpc python3-dev")
   endif()
 endforeach()

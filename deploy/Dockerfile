@@ -2,23 +2,26 @@
 #   docker build --file=deploy/Dockerfile --tag=expertd .
 #   docker build --file=deploy/Dockerfile --tag=expertd-download --target=download .
 
-FROM python:3.12-slim AS download
-RUN pip install --no-cache-dir huggingface_hub==1.33.0
+FROM python:3.14-slim AS download
+RUN pip install --no-cache-dir huggingface_hub==2.9.0
 COPY deploy/download.py /opt/download.py
 USER 65532:65532
 ENTRYPOINT ["python", "/opt/download.py"]
 
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
+FROM gcc:16-trixie AS build
+COPY --from=nvidia/cuda:13.0.1-devel-ubuntu24.04 /usr/local/cuda-13.0 /usr/local/cuda
 SHELL ["/bin/bash", "-euo", "pipefail", "-c"]
 WORKDIR /source
 # The packages come first, so that their layer outlives a change to the code.
 COPY scripts/common.sh scripts/
-RUN source scripts/common.sh && install_packages "${build_packages[@]}"
+RUN source scripts/common.sh && install_packages "${build_packages[@]}" python3-venv && \
+    python3 -m venv /opt/cmake && /opt/cmake/bin/pip install --no-cache-dir 'cmake~=4.4'
+ENV PATH=/opt/cmake/bin:/usr/local/cuda/bin:$PATH
 COPY . .
 RUN source scripts/common.sh && configure -DEXPERTD_TESTS=OFF && scripts/bundle /opt/expertd
 
 # The CUDA runtime is linked statically, and the container toolkit mounts the driver.
-FROM ubuntu:24.04
+FROM debian:trixie-slim
 COPY --from=build /opt/expertd/lib /opt/expertd/lib
 COPY --from=build /opt/expertd/bin/expertd /opt/expertd/bin/expertctl /opt/expertd/bin/
 ENV PATH=/opt/expertd/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute

@@ -6,8 +6,9 @@ build=$root/build
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
+# GCC 16 and CMake 4.4 must be on the path already. nvcc needs the distribution's older g++.
 client_packages=(
-  cmake g++ make ninja-build pkg-config
+  g++ make ninja-build pkg-config
   libabsl-dev libgrpc++-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
   protobuf-compiler protobuf-compiler-grpc
 )

@@ -3,7 +3,7 @@
 #   docker build --file=deploy/Dockerfile --tag=expertd-download --target=download .
 
 FROM python:3.14-slim AS download
-RUN pip install --no-cache-dir huggingface_hub==2.9.0
+RUN pip install --no-cache-dir huggingface_hub==2.10.0
 COPY deploy/download.py /opt/download.py
 USER 65532:65532
 ENTRYPOINT ["python", "/opt/download.py"]

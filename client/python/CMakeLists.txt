@@ -7,11 +7,15 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI
   conversions.cc interpreter.cc module.cc ordered_calls.cc)
 target_link_libraries(expertd_python PRIVATE expertd_base expertd_client absl::synchronization)
-target_link_options(expertd_python PRIVATE LINKER:--exclude-libs,ALL)
 
 nanobind_add_module(_checkpoint NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI checkpoint.cc)
 target_link_libraries(_checkpoint PRIVATE expertd_checkpoint)
-target_link_options(_checkpoint PRIVATE LINKER:--exclude-libs,ALL)
+
+# A Python process has often loaded an older libstdc++ than this compiler's, so each module has a
+# hidden copy of what it uses.
+foreach(module expertd_python _checkpoint)
+  target_link_options(${module} PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+endforeach()
 add_dependencies(expertd_python _checkpoint)
 install(TARGETS expertd_python _checkpoint DESTINATION expertd COMPONENT python EXCLUDE_FROM_ALL)
 

@@ -32,7 +32,8 @@ def main() -> None:
         flags.model,
         revision=flags.revision,
         local_dir=flags.folder,
-        allow_patterns=["config.json", "*.safetensors", "*.safetensors.index.json"],
+        # The configs of a quantiser and of an adapter bear on the weights too.
+        allow_patterns=["*config.json", "*.safetensors", "*.safetensors.index.json"],
         # Some repositories hold the weights a second time, in their publisher's own layout.
         ignore_patterns=["*/*", "consolidated*"],
     )

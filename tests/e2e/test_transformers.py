@@ -155,6 +155,20 @@ def test_a_published_config_is_read_as_its_writer_meant(family, changes, tmp_pat
         assert remote.model.rotary_emb.inv_freq.shape == (32,)
 
 
+def test_experts_that_llm_compressor_pruned_are_counted_as_it_records(tmp_path):
+    whole = tmp_path / "whole"
+    random_model("olmoe").save_pretrained(whole)
+    oracle = load_oracle(whole)
+    pruning = {"method": "prune", "num_experts": [oracle.config.num_experts] * 2}
+    declared = {"quant_method": "compressed-tensors", "moe_sparsity_config": pruning}
+    edit_config(whole, num_experts=16, quantization_config=declared)
+    with serve(whole) as server:
+        for folder in (whole, strip(whole, tmp_path / "stripped")):
+            check_logits(load(folder, server.target), oracle)
+        with pytest.raises(ValueError, match="makes num_experts 14"):
+            load(whole, server.target, num_experts=14)
+
+
 def test_a_transformers_that_misreads_configs_is_refused():
     program = "import transformers as t, expertd; t.__version__ = '5.17.0'; expertd.from_pretrained"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

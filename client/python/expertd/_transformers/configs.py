@@ -8,12 +8,14 @@ from typing import Any
 import transformers
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from .. import _checkpoint
 from .._checkpoint_files import CONFIG
 
 # Families that transformers implements under another name.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 # A config has these too, but as arguments they are for the loader.
 _LOADER_OPTIONS = {"dtype", "torch_dtype", "quantization_config"}
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def take_config(folder: Path, hub_options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -30,7 +32,17 @@ def take_config(folder: Path, hub_options: dict[str, Any], kwargs: dict[str, Any
     # Some fine-tunes are published with this left on. It adds only the routers' training loss.
     if getattr(saved.get_text_config(), "output_router_logits", False) and not wants_router_logits:
         config.get_text_config().output_router_logits = False
+    if "moe_sparsity_config" in (getattr(saved, "quantization_config", None) or {}):
+        _count_pruned_experts(config.get_text_config(), saved.get_text_config(), folder)
     return config
+
+
+def _count_pruned_experts(config: Any, saved: Any, folder: Path) -> None:
+    """llm-compressor leaves the number of experts as it was, and records the real one apart."""
+    options = dict(option.split("=", 1) for option in _checkpoint.options(str(folder)))
+    for key in _EXPERT_COUNT_KEYS:
+        if getattr(saved, key, None) and getattr(config, key, None) == getattr(saved, key):
+            setattr(config, key, int(options["num_experts"]))
 
 
 def _read(name: str | Path, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 add_library(expertd_client
-  call.cc client.cc description.cc directory.cc loop.cc peer.cc pieces.cc pinned_weights.cc
-  placement.cc roster.cc stream.cc)
+  call.cc client.cc pieces.cc servers/description.cc servers/directory.cc servers/loop.cc
+  servers/peer.cc servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
 target_include_directories(expertd_client
   PUBLIC include ${PROJECT_SOURCE_DIR}/net/include ${PROJECT_SOURCE_DIR}/tensor/include)
 target_compile_features(expertd_client PUBLIC cxx_std_20)

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "client/directory.h"
 #include "client/pieces.h"
+#include "client/servers/directory.h"
 
 namespace expertd {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/status.h"
-#include "client/loop.h"
 #include "client/optional_inputs.h"
+#include "client/servers/loop.h"
 #include "proto/codec.h"
 #include "tensor/dtype.h"
 

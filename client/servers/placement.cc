@@ -1,4 +1,4 @@
-#include "client/placement.h"
+#include "client/servers/placement.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "client/pinned_weights.h"
+#include "client/servers/pinned_weights.h"
 
 #include <algorithm>
 #include <iterator>

@@ -1,4 +1,4 @@
-#include "client/description.h"
+#include "client/servers/description.h"
 
 #include <google/protobuf/reflection.h>
 

@@ -1,4 +1,4 @@
-#include "client/stream.h"
+#include "client/servers/stream.h"
 
 #include <utility>
 

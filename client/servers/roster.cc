@@ -1,4 +1,4 @@
-#include "client/roster.h"
+#include "client/servers/roster.h"
 
 #include <algorithm>
 #include <thread>

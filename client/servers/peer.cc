@@ -1,4 +1,4 @@
-#include "client/peer.h"
+#include "client/servers/peer.h"
 
 #include <algorithm>
 #include <utility>

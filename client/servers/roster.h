@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "client/peer.h"
+#include "client/servers/peer.h"
 #include "expertd/client.h"
 
 namespace expertd {

@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "client/pinned_weights.h"
-#include "client/placement.h"
-#include "client/roster.h"
-#include "client/window.h"
+#include "client/servers/pinned_weights.h"
+#include "client/servers/placement.h"
+#include "client/servers/roster.h"
+#include "client/servers/window.h"
 
 namespace expertd {
 

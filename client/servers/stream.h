@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/mutex.h"
-#include "client/loop.h"
+#include "client/servers/loop.h"
 #include "net/operation_queue.h"
 #include "proto/codec.h"
 

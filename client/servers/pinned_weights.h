@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "client/description.h"
+#include "client/servers/description.h"
 #include "expertd/client.h"
 
 namespace expertd {

@@ -1,4 +1,4 @@
-#include "client/loop.h"
+#include "client/servers/loop.h"
 
 #include <algorithm>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/description.h"
+#include "client/servers/description.h"
 
 namespace expertd {
 

@@ -12,9 +12,9 @@
 #include <string>
 
 #include "base/mutex.h"
-#include "client/description.h"
-#include "client/loop.h"
-#include "client/stream.h"
+#include "client/servers/description.h"
+#include "client/servers/loop.h"
+#include "client/servers/stream.h"
 #include "net/address.h"
 
 namespace expertd {

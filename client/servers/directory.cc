@@ -1,4 +1,4 @@
-#include "client/directory.h"
+#include "client/servers/directory.h"
 
 #include <algorithm>
 #include <optional>

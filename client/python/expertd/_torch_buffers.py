@@ -29,8 +29,9 @@ def _pinned(name: str, like: torch.Tensor, dtype: torch.dtype, shape: Sequence[i
 
 def _refuse_tracing() -> None:
     # A trace would record the allocation of the output, and nothing that fills it.
-    if torch._C._is_tracing():
-        raise NotImplementedError("torch.jit.trace cannot record a call to expertd")
+    fx_tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if fx_tracer is not None or torch._C._is_tracing():
+        raise NotImplementedError("a trace cannot record a call to expertd")
 
 
 class Tensors(Kind):

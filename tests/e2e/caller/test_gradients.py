@@ -6,6 +6,7 @@ import torch
 from checkpoints import random_model, random_tokens
 from programs import Server
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 CALLS = {
     "forward": lambda client, **inputs: client.forward(0, **inputs),
@@ -138,7 +139,10 @@ def test_backward_to_the_router_input_of_gemma4_raises(device, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_a_trace_is_refused(client, x):
+@pytest.mark.parametrize(
+    "trace", [torch.jit._trace.trace, lambda block, x: make_fx(block)(x)], ids=["jit", "fx"]
+)
+def test_a_trace_is_refused(client, x, trace):
     for block in (lambda x: client.forward(0, x), lambda x: client.forward(0, x, out=x.clone())):
         with pytest.raises(NotImplementedError, match="cannot record"):
-            torch.jit.trace(block, x)
+            trace(block, x)

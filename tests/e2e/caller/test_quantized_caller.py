@@ -197,6 +197,15 @@ def test_scales_of_activations_and_zeros_as_zero_points_change_nothing(fp8_atten
     assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
 
 
+def test_the_scales_beside_decompressed_weights_are_not_applied_again(fp8_attention, tmp_path):
+    exact, _, target = fp8_attention
+    folder = shutil.copytree(exact, tmp_path / "decompressed")
+    edit_tensors(folder, change(weight_scale=torch.full((1,), 3.0)))
+    declared = {"quant_method": "compressed-tensors", "quantization_status": "decompressed"}
+    edit_config(folder, quantization_config=declared)
+    assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
+
+
 def test_the_config_of_a_quantiser_that_left_no_tensor_is_ignored(fp8_attention, tmp_path):
     exact, _, target = fp8_attention
     folder = shutil.copytree(exact, tmp_path / "merged")

@@ -149,8 +149,11 @@ def _decode(
                 del result[source]
             result[weight] = decoded
 
+    # In this state of compressed-tensors, the weights have been multiplied by their scales already.
+    decompressed = declared.get("quantization_status") == "decompressed"
     for name in filter(result.__contains__, unused):
-        if _ACTIVATION_SCALE.search(name):
+        spent = decompressed and name.endswith((".weight_scale", ".weight_zero_point"))
+        if spent or _ACTIVATION_SCALE.search(name):
             del result[name]
         elif not name.endswith(".bias"):
             # Beside a weight, it is some quantiser's: a second scale, a permutation or the like.

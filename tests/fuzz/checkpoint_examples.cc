@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "model/checkpoint/block_tensors.h"
 #include "model/checkpoint/families.h"
 #include "model/checkpoint/tensor_names.h"
 #include "model/formats.h"
@@ -50,6 +51,8 @@ class Header {
       if (ShapeOf(architecture.spec, role).elements() == 0 || (up && gated && fused)) continue;
       std::vector<TensorName> names = NamesOf(role);
       if (up) std::erase_if(names, [](const TensorName& name) { return name.fused; });
+      std::erase_if(names,
+                    [&](const TensorName& name) { return !PlaceOf(architecture, PathOf(name)); });
       const TensorName name = dice.Pick(names);
       fused = name.fused;
       AddRole(role, name);
@@ -59,9 +62,13 @@ class Header {
   Json tensors = Json::object();
 
  private:
+  std::string PathOf(const TensorName& name) const {
+    return absl::StrCat(root_, "layers.", architecture_.layers[0], ".", architecture_.block,
+                        name.pattern);
+  }
+
   void AddRole(Role role, const TensorName& name) {
-    const std::string path = absl::StrCat(root_, "layers.", architecture_.layers[0], ".",
-                                          architecture_.block, name.pattern);
+    const std::string path = PathOf(name);
     const bool stacked = IsPerExpert(role) && !path.contains("$0");
     MatrixShape shape = ShapeOf(architecture_.spec, role);
     if (name.fused) shape.outputs *= 2;

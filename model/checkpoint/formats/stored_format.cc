@@ -50,7 +50,10 @@ absl::Status RefuseOtherFormats(const BlockTensors& tensors) {
 
 absl::StatusOr<Slab> MatrixTensors::Open(const Suffixes& suffixes) const {
   const std::string* found = Find(suffixes);
-  const std::string name = found != nullptr ? *found : block_.prefix + NameWith(suffixes.front());
+  if (found == nullptr) {
+    return Invalid("the tensor ", block_.prefix, NameWith(suffixes.front()), " is missing");
+  }
+  const std::string& name = *found;
   EXPERTD_ASSIGN_OR_RETURN(TensorStore::Tensor tensor, block_.store.Find(name));
   block_.opened.insert(name);
   const std::int64_t bytes = tensor.entry.bytes;

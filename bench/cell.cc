@@ -14,6 +14,7 @@
 namespace expertd {
 namespace {
 
+constexpr std::size_t kLeastLaps = 5;
 constexpr std::size_t kMostLaps = 31;
 constexpr double kEnoughUs = 4e4;  // Of the laps' means, so a third of a second in all.
 
@@ -71,9 +72,10 @@ absl::StatusOr<double> CheckRows(const WeightSource& source, const Batch& batch,
 
 absl::StatusOr<double> MedianLap(Stopwatch& stopwatch) {
   std::vector<double> laps;
-  for (double total = 0; laps.size() < kMostLaps && (total < kEnoughUs || laps.size() < 5);
-       total += laps.back()) {
+  double total = 0;
+  while (laps.size() < kLeastLaps || (laps.size() < kMostLaps && total < kEnoughUs)) {
     EXPERTD_ASSIGN_OR_RETURN(laps.emplace_back(), stopwatch.Lap());
+    total += laps.back();
   }
   std::ranges::sort(laps);
   return laps[laps.size() / 2];

@@ -95,7 +95,7 @@ absl::StatusOr<Preset> ParsePreset(const std::string& name) {
             .top_k = 8,
             .output_norm = {true, 1e-8F, /*has_gain=*/true},
             .gain_before_output_norm = true};
-  } else if (name.find('/') == std::string::npos) {
+  } else if (!name.contains('/')) {
     EXPERTD_ASSIGN_OR_RETURN(preset, FindPreset(name));
     spec.shared_width = 0;  // As published figures have it.
   } else {

@@ -18,7 +18,9 @@ template <typename Launcher>
 void ForEachRowMap(const Batch& batch, Rows Segment::* which, int stride, const Launcher& launch) {
   const Rows& first = batch.segments.front().*which;
   if (!first) return;
-  RowMap map = {.width = first.width, .stride = stride > 0 ? stride : first.width};
+  RowMap map;
+  map.width = first.width;
+  map.stride = stride > 0 ? stride : first.width;
   for (const Segment& segment : batch.segments) {
     const Rows& rows = segment.*which;
     map.parts.at(map.num_parts++) = {.data = rows.data,
@@ -165,10 +167,10 @@ class LayerLauncher {
   // One launch, of GEMMs that have the same kernel.
   void LaunchGemms(std::initializer_list<BoundGemm> gemms) {
     const GpuFormat& format = *gemms.begin()->format;
-    GemmList list = {
-        .routed = std::ranges::any_of(gemms, [](const BoundGemm& g) { return g.args.routed; }),
-        .regime = params_.regime,
-        .work_counter = &params_.plan.work_counters[std::ptrdiff_t{kCounterStride} * launches_++]};
+    GemmList list;
+    list.routed = std::ranges::any_of(gemms, [](const BoundGemm& g) { return g.args.routed; });
+    list.regime = params_.regime;
+    list.work_counter = &params_.plan.work_counters[std::ptrdiff_t{kCounterStride} * launches_++];
     if (!list.routed && list.regime != Regime::kFew) {
       list.regime = format.tiles.RegimeFor(params_.tokens, /*experts=*/1);
     }

@@ -81,6 +81,7 @@ TEST_P(SqueezedBits, EveryPatternComesBackAmongItsNeighbours) {
 
 TEST_P(SqueezedBits, EveryPatternComesBackWhenEveryThreadEscapes) {
   Bits patterns = EveryPattern();
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): a test must repeat.
   std::ranges::shuffle(patterns, std::mt19937(1));
   EXPECT_THAT(RoundTrip(patterns, 64), testing::Each(testing::Gt(kPlainTileBytes)));
 }

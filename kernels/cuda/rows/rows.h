@@ -22,11 +22,13 @@ struct RowMap {
 
   // The first `count` rows of a BF16 or F32 matrix.
   static RowMap Of(const Matrix& matrix, int count) {
-    return {.width = matrix.width,
-            .stride = StrideOf(matrix.width),
-            .end_token = count,
-            .num_parts = 1,
-            .parts = {{{.data = matrix.data, .dtype = matrix.dtype}}}};
+    RowMap map;
+    map.width = matrix.width;
+    map.stride = StrideOf(matrix.width);
+    map.end_token = count;
+    map.num_parts = 1;
+    map.parts[0] = {.data = matrix.data, .dtype = matrix.dtype};
+    return map;
   }
 
   constexpr int tokens() const { return end_token - parts[0].first_token; }

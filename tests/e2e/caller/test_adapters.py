@@ -8,9 +8,9 @@ import expertd
 import peft
 import pytest
 import torch
-from caller.remote_models import TOKENS, check_logits, load, serve
 from checkpoints import load_oracle, random_model
 from programs import strip
+from remote_models import TOKENS, check_logits, load, serve
 from safetensors.torch import load_file, save_file
 
 lora = functools.partial(peft.LoraConfig, r=4, init_lora_weights=False)

@@ -7,9 +7,9 @@ import expertd
 import pytest
 import torch
 import transformers
-from caller.remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from checkpoints import edit_config, edit_tensors, load_oracle, random_model
 from programs import strip
+from remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from test_formats import (
     FLOAT_QUANTIZED,
     FP8_BLOCK,

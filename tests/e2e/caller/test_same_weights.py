@@ -11,9 +11,9 @@ import expertd
 import pytest
 import torch
 import transformers
-from caller.remote_models import TOKENS, check_logits, load, serve
 from checkpoints import edit_config, edit_tensors, load_oracle, random_model
 from programs import strip
+from remote_models import TOKENS, check_logits, load, serve
 
 BLOCK = "model.layers.1.mlp"
 

@@ -8,9 +8,9 @@ import expertd
 import pytest
 import torch
 import transformers
-from caller.remote_models import TOKENS, check_logits, load, serve
 from checkpoints import edit_config, edit_tensors, load_oracle, random_model
 from programs import refusal, strip
+from remote_models import TOKENS, check_logits, load, serve
 
 # `expertctl strip` of expertd 0.1 wrote it, from the checkpoint that `add_blocks` rebuilds.
 VERSION_1 = Path(__file__).parent / "stripped_v1"

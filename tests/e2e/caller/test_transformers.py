@@ -14,10 +14,10 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from caller.remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
 from expertd import _stream_order
 from programs import BIN, ROOT, Server, strip
+from remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from test_families import TEXT_ONLY
 from test_formats import CASES, quantize_checkpoint
 

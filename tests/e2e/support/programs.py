@@ -13,7 +13,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BIN = Path(os.environ.get("EXPERTD_BIN", ROOT / "build/bin"))
 ANY_PORTS = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
 

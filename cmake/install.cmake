@@ -12,6 +12,6 @@ install(TARGETS expertd_shared_client EXPORT expertd
   FILE_SET HEADERS COMPONENT client)
 install(EXPORT expertd NAMESPACE expertd:: FILE expertdConfig.cmake
   DESTINATION ${package_folder} COMPONENT client)
-write_basic_package_version_file(expertdConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(expertdConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/expertdConfigVersion.cmake
   DESTINATION ${package_folder} COMPONENT client)

@@ -47,7 +47,7 @@ void TuneProcess() {
 int RunProgram(const char* name, const char* usage, int argc, char** argv,
                const ProgramBody& body) {
   const auto given = [&](std::string_view flag) {
-    return std::ranges::count(std::span(argv, argc), flag) > 0;
+    return std::ranges::contains(std::span(argv, argc), flag);
   };
   absl::Status status;
   try {

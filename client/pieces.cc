@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <span>
 #include <string>
 #include <vector>
@@ -106,8 +105,7 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call, bool stripes) {
     EXPERTD_RETURN_IF_ERROR(check("routes_used.weights", call.routes_used->weights));
   }
   Pieces pieces(call);
-  pieces.tokens_ =
-      std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
+  pieces.tokens_ = std::ranges::fold_left(Leading(shape), std::int64_t{1}, std::multiplies());
   const std::int64_t bytes =
       !stripes ? kMaxMessageBytes / 4
                : std::clamp(pieces.tokens_ * widest_row / kPiecesWanted, kWholeBytes, kPieceBytes);

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
-#include <numeric>
+#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -127,8 +127,7 @@ absl::StatusOr<std::vector<int>> SelectShard(const std::vector<int>& layers) {
 
 absl::Status SelectParts(const WeightSource& weights, Server::Options& options) {
   EXPERTD_ASSIGN_OR_RETURN(options.layers, SelectShard(weights.layers()));
-  std::vector<int> experts(weights.spec().num_experts);
-  std::iota(experts.begin(), experts.end(), 0);
+  auto experts = std::views::iota(0, weights.spec().num_experts) | std::ranges::to<std::vector>();
   EXPERTD_ASSIGN_OR_RETURN(experts, Select(FLAGS_experts, experts, "experts"));
   options.experts = {experts.front(), static_cast<int>(experts.size())};
   return absl::OkStatus();

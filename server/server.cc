@@ -34,7 +34,7 @@ absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
   for (const auto& [layer, formats] : residency.layers) {
     served.layers.push_back(layer);
     const std::string format = FormatName(formats[Gemm::kUp]);
-    if (std::ranges::count(served.formats, format) == 0) served.formats.push_back(format);
+    if (!std::ranges::contains(served.formats, format)) served.formats.push_back(format);
   }
   return served;
 }

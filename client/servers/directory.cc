@@ -134,7 +134,7 @@ absl::StatusOr<Directory::Route> Directory::Choose(int layer, bool allow_partial
     for (std::size_t i = 0; i < shard.replicas.size(); ++i) {
       const std::size_t replica = shard.replicas[(turn + i) % shard.replicas.size()];
       const std::shared_ptr<Peer>& peer = view_.peers[replica];
-      const bool is_new = std::ranges::count(earlier, peer, &Server::peer) == 0;
+      const bool is_new = !std::ranges::contains(earlier, peer, &Server::peer);
       const std::tuple cost(peer.get() == avoid, is_new, peer->load());
       if (least_cost && cost >= *least_cost) continue;
       least_cost = cost;

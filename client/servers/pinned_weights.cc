@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <vector>
 
 #include "base/digest_text.h"
@@ -18,8 +19,8 @@ absl::StatusOr<PinnedWeights> PinnedWeights::From(const ClientOptions& options) 
       return Invalid("digests: expected that of layer ", layer, " as Describe gives it, got \"",
                      OneLine(text.substr(0, 4 * kHashDigits)), "\"");
     }
-    for (int index = 0; index < std::ssize(*parts); ++index) {
-      pinned.parts_[{layer, index}] = (*parts)[index];
+    for (const auto [index, hash] : std::views::enumerate(*parts)) {
+      pinned.parts_[{layer, index}] = hash;
     }
     pinned.experts_given_[layer] = static_cast<int>(parts->size()) - 1;
   }

@@ -21,7 +21,7 @@ absl::StatusOr<std::vector<Shard>> ShardsOf(const Descriptions& servers, int lay
                                             bool allow_partial) {
   std::map<std::pair<int, int>, std::vector<std::size_t>> holders;
   for (std::size_t i = 0; i < servers.size(); ++i) {
-    if (std::ranges::count(servers[i]->layers(), layer) == 0) continue;
+    if (!std::ranges::contains(servers[i]->layers(), layer)) continue;
     holders[{servers[i]->first_expert(), servers[i]->experts_held()}].push_back(i);
   }
   if (holders.empty()) {

@@ -309,7 +309,7 @@ nlohmann::json TextConfigOf(const nlohmann::json& whole) {
   const std::string outer_type = config.Get("model_type", "");
   nlohmann::json text = config.Get("text_config", whole);
   // A multimodal family has one kind of text model, whatever its text_config says.
-  if (std::ranges::count(kMultimodal, outer_type) > 0) {
+  if (std::ranges::contains(kMultimodal, outer_type)) {
     text["model_type"] = outer_type;
     return text;
   }

@@ -129,10 +129,10 @@ class LayerLocator {
                                                const Slab& codes) const {
     for (const StoredFormat& format : StoredFormats()) {
       if (!tensors.Has(format.code_suffixes)) continue;
-      if (std::ranges::count(format.code_dtypes, codes.dtype()) == 0) continue;
+      if (!std::ranges::contains(format.code_dtypes, codes.dtype())) continue;
       const std::string& method = quantization_.method;
       if (method.empty() || format.methods.empty() ||
-          std::ranges::count(format.methods, method) > 0) {
+          std::ranges::contains(format.methods, method)) {
         return &format;
       }
       return Invalid(codes.name, ": ", DTypeText(codes.dtype()), " under the quant_method '",

@@ -48,7 +48,7 @@ std::vector<int> SparseStep(Config& config, int count) {
   const int step = Step(config, "decoder_sparse_step");
   const auto dense = config.GetNullable("mlp_only_layers", LayerList());
   return LayersWhere(NumLayers(config, count), [&](int layer) {
-    return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
+    return (layer + 1) % step == 0 && !std::ranges::contains(dense, layer);
   });
 }
 
@@ -56,7 +56,7 @@ std::vector<int> ListedLayers(Config& config, int count) {
   count = NumLayers(config, count);
   if (config.Has("moe_layers")) {
     const auto listed = config.Get("moe_layers", LayerList());
-    return LayersWhere(count, [&](int layer) { return std::ranges::count(listed, layer) > 0; });
+    return LayersWhere(count, [&](int layer) { return std::ranges::contains(listed, layer); });
   }
   const int step = Step(config, "interleave_moe_layer_step");
   return LayersWhere(count, [&](int layer) { return (layer + 1) % step == 0; });

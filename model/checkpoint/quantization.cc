@@ -21,7 +21,7 @@ void AddBlock(Config& config, const char* key, const std::vector<int>& sides,
     return;
   }
   const MatrixShape block = {sides[0], sides[1]};
-  if (std::ranges::count(quantization.blocks, block) == 0) quantization.blocks.push_back(block);
+  if (!std::ranges::contains(quantization.blocks, block)) quantization.blocks.push_back(block);
 }
 
 void ReadBlock(Config& config, const char* key, Quantization& quantization) {

@@ -1,9 +1,9 @@
 #include "server/call/validation.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "absl/strings/str_join.h"
 #include "base/ranges.h"
@@ -13,13 +13,13 @@
 namespace expertd {
 namespace {
 
-const std::vector kFloats = {DType::kBF16, DType::kF16, DType::kF32};
-const std::vector kInputTypes = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3};
-const std::vector kScaleTypes = {DType::kF32};
-const std::vector kIdTypes = {DType::kI32, DType::kI64};
+constexpr std::array kFloats = {DType::kBF16, DType::kF16, DType::kF32};
+constexpr std::array kInputTypes = {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3};
+constexpr std::array kScaleTypes = {DType::kF32};
+constexpr std::array kIdTypes = {DType::kI32, DType::kI64};
 
-absl::Status CheckDType(DType dtype, const std::vector<DType>& allowed) {
-  if (std::ranges::count(allowed, dtype) > 0) return absl::OkStatus();
+absl::Status CheckDType(DType dtype, std::span<const DType> allowed) {
+  if (std::ranges::contains(allowed, dtype)) return absl::OkStatus();
   const auto append_name = [](std::string* out, DType d) { out->append(NameOf(d)); };
   return Invalid("expected the dtype ", absl::StrJoin(allowed, " or ", append_name), ", got ",
                  DTypeText(dtype));
@@ -32,7 +32,7 @@ class TensorChecker {
 
   // The tensor must be there, with from `columns` to `most_columns`. The first one checked gives T.
   absl::Status Check(const char* name, const std::optional<SentTensor>& tensor, Rows& rows,
-                     const std::vector<DType>& dtypes, int columns, int most_columns = 0) {
+                     std::span<const DType> dtypes, int columns, int most_columns = 0) {
     if (!tensor) return Invalid(name, ": it is required");
     const auto check = [&] {
       EXPERTD_RETURN_IF_ERROR(CheckDType(tensor->dtype, dtypes));

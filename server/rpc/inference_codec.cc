@@ -7,7 +7,6 @@
 #include <chrono>
 #include <cstring>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -94,7 +93,7 @@ absl::Status ReadOutputs(const InferRequest& request, DecodedInfer& infer) {
       return Invalid("there is no output ", Quoted(name),
                      "; the outputs are output, topk_ids and topk_weights");
     }
-    if (std::ranges::count(outputs, name, &InferReplyForm::Output::name) > 0) {
+    if (std::ranges::contains(outputs, name, &InferReplyForm::Output::name)) {
       return Invalid(name, ": the output is asked for twice");
     }
     EXPERTD_RETURN_IF_ERROR(About(name, RefuseParameters(wanted.parameters())));
@@ -183,8 +182,7 @@ absl::Status ReadInput(const InferRequest& request, int index, const CallInput& 
     sent.data = values;
   }
   sent.dtype = type.dtype;
-  sent.shape = {std::accumulate(leading.begin(), leading.end(), std::int64_t{1}, std::multiplies()),
-                shape.back()};
+  sent.shape = {std::ranges::fold_left(leading, std::int64_t{1}, std::multiplies()), shape.back()};
   return absl::OkStatus();
 }
 

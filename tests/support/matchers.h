@@ -21,7 +21,7 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
 MATCHER_P2(FailsWith, code, text, "") {
   const absl::Status status = StatusOf(arg);
   *result_listener << status;
-  return status.code() == code && std::string(status.message()).find(text) != std::string::npos;
+  return status.code() == code && std::string(status.message()).contains(text);
 }
 
 inline auto IsInvalid(const std::string& text) {

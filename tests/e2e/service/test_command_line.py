@@ -73,6 +73,7 @@ def compare(part, whole):
     """What differs in a part's description, with its weights as a share of the whole's."""
     mine, theirs = part.describe(), whole.describe()
     assert mine.keys() == theirs.keys()
+    assert mine.pop("digest") != theirs["digest"]
     share = int(mine.pop("weight_bytes")) / int(theirs["weight_bytes"])
     return dict(mine.items() - theirs.items()), pytest.approx(share, abs=0.02)
 

@@ -40,7 +40,7 @@ def with_device_node(node):
 
 
 def start(drivers, *flags, driver="working", node=None, visible=None, **mock):
-    """Starts a server. Gives its log up to where it is ready, and its exit status if it never is."""
+    """Gives a new server's log up to where it is ready, and its exit status if it never is."""
     settings = {"init": 0, "version": 13000, "cards": "9"} | mock
     env = os.environ | {f"MOCK_{name.upper()}": str(value) for name, value in settings.items()}
     env["LD_LIBRARY_PATH"] = str(drivers / driver)

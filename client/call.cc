@@ -13,6 +13,8 @@ namespace {
 constexpr auto kPatience = std::chrono::milliseconds(100);
 
 constexpr auto kLongestBackoff = std::chrono::milliseconds(64);
+// A call that no server can take stops waiting for one this long before its deadline.
+constexpr auto kTimeToReportRefusal = 8 * kLongestBackoff;
 
 // From 1 ms, doubling up to the longest, less up to half so that callers spread out.
 Clock::duration Backoff(int failures) {
@@ -29,11 +31,11 @@ std::uint64_t NewRequestId() {
 
 // Unlike devices can break a near tie differently, and the sum would have an expert too many or too
 // few. Like ones choose alike, so they may all route at once.
-bool MustRouteOnce(const ForwardCall& call, const Directory::Route& route) {
+bool MustRouteOnce(const ForwardCall& call, const Directory::Servers& servers) {
   const auto is_unlike_the_first = [&](const Directory::Server& server) {
-    return server.description->numerics() != route.front().description->numerics();
+    return server.description->numerics() != servers.front().description->numerics();
   };
-  return !call.topk_ids && std::ranges::any_of(route, is_unlike_the_first);
+  return !call.topk_ids && std::ranges::any_of(servers, is_unlike_the_first);
 }
 
 }  // namespace
@@ -110,33 +112,33 @@ void Call::FreeStripe(const Task& task) {
 }
 
 // A call's pieces keep to one replica, where they share a pass over the weights.
-absl::StatusOr<Directory::Route> Call::ChooseRoute(const Task& task) {
+absl::StatusOr<Directory::Servers> Call::ChooseServers(const Task& task) {
   const ForwardCall& call = pieces_.call();
   const MutexLock lock(mutex_);
-  auto route = directory_->Choose(call.layer, call.allow_partial, route_, task.failed_on);
-  if (route.ok() && task.stripe) route_ = *route;
-  return route;
+  auto servers = directory_->Choose(call.layer, call.allow_partial, last_servers_, task.failed_on);
+  if (servers.ok() && task.stripe) last_servers_ = *servers;
+  return servers;
 }
 
 void Call::Try(Task task) {
   CheckDeadline();
   const BufferAccess access(*this);
   if (!access) return;
-  auto route = ChooseRoute(task);
-  if (!route.ok()) return OnUnplaced(std::move(task), route.status());
+  auto servers = ChooseServers(task);
+  if (!servers.ok()) return OnUnplaced(std::move(task), servers.status());
   task.unplaced_since.reset();
 
-  const std::size_t shards = route->size();
+  const std::size_t shards = servers->size();
   const auto attempt = std::make_shared<Attempt>();
   attempt->task = std::move(task);
   attempt->id = NewRequestId();
-  attempt->route = *std::move(route);
+  attempt->servers = *std::move(servers);
   attempt->replies.resize(shards);
   attempt->replies_due = shards;
   const Pieces::Inputs inputs = pieces_.CopyInputs(attempt->task.piece);
-  const bool route_once = MustRouteOnce(pieces_.call(), attempt->route);
+  const bool route_once = MustRouteOnce(pieces_.call(), attempt->servers);
   if (route_once) attempt->unrouted_inputs = inputs;
-  for (const Directory::Server& server : attempt->route) {
+  for (const Directory::Server& server : attempt->servers) {
     attempt->leases.emplace_back(server.peer, attempt->task.stripe);
   }
   {
@@ -152,9 +154,9 @@ void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
   const bool routes_wanted = pieces_.call().routes_used || attempt->unrouted_inputs;
   const grpc::ByteBuffer request = pieces_.EncodeRequest(
       inputs, {.id = attempt->id,
-               .server = *attempt->route[shard].description,
+               .server = *attempt->servers[shard].description,
                .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
-               .to_be_summed = attempt->route.size() > 1,
+               .to_be_summed = attempt->servers.size() > 1,
                .return_routing = shard == 0 && routes_wanted});
   std::function<void()> on_sent = [] {};
   if (shard == 0 && attempt->task.stripe) {
@@ -170,7 +172,8 @@ void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
 void Call::SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted) {
   const auto inputs = Pieces::WithRoutesOf(attempt->replies.front(), unrouted);
   if (!inputs.ok()) return End(inputs.status());
-  for (std::size_t shard = 1; shard < attempt->route.size(); ++shard) Send(attempt, shard, *inputs);
+  for (std::size_t shard = 1; shard < attempt->servers.size(); ++shard)
+    Send(attempt, shard, *inputs);
 }
 
 void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
@@ -220,7 +223,7 @@ void Call::OnUnplaced(Task task, const absl::Status& status) {
   if (!task.unplaced_since) task.unplaced_since = Clock::now();
   Clock::time_point end = After(*task.unplaced_since, directory_->options().connect_timeout);
   // A layer that nobody holds must not pass for a timeout.
-  if (!absl::IsUnavailable(status)) end = std::min(end, deadline_ - 8 * kLongestBackoff);
+  if (!absl::IsUnavailable(status)) end = std::min(end, deadline_ - kTimeToReportRefusal);
   if (directory_->IsPassing(status) && Clock::now() < end) {
     return Retry(std::move(task), status);
   }

@@ -53,7 +53,7 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Attempt {
     Task task;
     std::uint64_t id = 0;
-    Directory::Route route;
+    Directory::Servers servers;
     // Set if the first shard routes for all. The others are sent these once it has replied.
     std::optional<Pieces::Inputs> unrouted_inputs;
     std::deque<Peer::Lease> leases;
@@ -65,7 +65,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void StartPieces();
   void FreeStripe(const Task& task);
-  absl::StatusOr<Directory::Route> ChooseRoute(const Task& task);
+  absl::StatusOr<Directory::Servers> ChooseServers(const Task& task);
   void Try(Task task);
   void Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
             const Pieces::Inputs& inputs);
@@ -93,7 +93,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::int64_t pieces_started_ ABSL_GUARDED_BY(mutex_) = 0;
   std::int64_t pieces_done_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<int> free_stripes_ ABSL_GUARDED_BY(mutex_);
-  Directory::Route route_ ABSL_GUARDED_BY(mutex_);  // Of the last piece.
+  Directory::Servers last_servers_ ABSL_GUARDED_BY(mutex_);  // Of the last piece.
   std::set<std::shared_ptr<Attempt>> attempts_ ABSL_GUARDED_BY(mutex_);
   absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
   ForwardStats stats_ ABSL_GUARDED_BY(mutex_);

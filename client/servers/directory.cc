@@ -119,15 +119,15 @@ absl::StatusOr<const std::vector<Shard>*> Directory::ShardsFor(int layer, bool a
       absl::StrCat(shards.status().message(), all_here ? "" : "; ", view_.failure.message()));
 }
 
-absl::StatusOr<Directory::Route> Directory::Choose(int layer, bool allow_partial,
-                                                   const Route& earlier, const Peer* avoid) {
+absl::StatusOr<Directory::Servers> Directory::Choose(int layer, bool allow_partial,
+                                                     const Servers& earlier, const Peer* avoid) {
   const MutexLock lock(mutex_);
   Look();
   EXPERTD_ASSIGN_OR_RETURN(const auto* shards, ShardsFor(layer, allow_partial));
   // Of equally busy replicas a client keeps to one, so that its calls stay in a convoy there, and
   // moves to the next each second, so that a new one gets its share.
   const std::size_t turn = seed_ + Clock::now().time_since_epoch() / std::chrono::seconds(1);
-  Route route;
+  Servers chosen;
   for (const Shard& shard : *shards) {
     std::size_t best = 0;
     std::optional<std::tuple<bool, bool, int>> least_cost;
@@ -140,9 +140,9 @@ absl::StatusOr<Directory::Route> Directory::Choose(int layer, bool allow_partial
       least_cost = cost;
       best = replica;
     }
-    route.push_back({view_.peers[best], view_.descriptions[best]});
+    chosen.push_back({view_.peers[best], view_.descriptions[best]});
   }
-  return route;
+  return chosen;
 }
 
 absl::Status Directory::Describe(ModelInfo& info) {

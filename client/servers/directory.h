@@ -24,7 +24,7 @@ class Directory {
     std::shared_ptr<Peer> peer;
     Description description;
   };
-  using Route = std::vector<Server>;  // One for each shard, in the order of their experts.
+  using Servers = std::vector<Server>;  // One for each shard, in the order of their experts.
 
   Directory(ClientOptions options, PinnedWeights pinned, std::shared_ptr<Roster> roster);
   ~Directory() { roster_->Close(); }
@@ -34,8 +34,8 @@ class Directory {
 
   // It never waits. Of a shard's replicas it takes the one in `earlier` if it can, and `avoid`
   // last.
-  absl::StatusOr<Route> Choose(int layer, bool allow_partial, const Route& earlier,
-                               const Peer* avoid);
+  absl::StatusOr<Servers> Choose(int layer, bool allow_partial, const Servers& earlier,
+                                 const Peer* avoid);
 
   // Whether a later call to Choose may well succeed. A server that starts is not yet in the DNS.
   bool IsPassing(const absl::Status& failure) const {

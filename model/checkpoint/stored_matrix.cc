@@ -82,6 +82,9 @@ absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
   const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
   if (!transposed && output_step == 1) return ReadInParallel(codes, first_output * row_bytes, out);
 
+  if (transposed && InfoOf(stored.codes).bits < 8) {
+    return absl::UnimplementedError("codes that share a byte cannot be transposed");
+  }
   const auto all = std::make_unique_for_overwrite<std::byte[]>(codes.bytes);
   EXPERTD_RETURN_IF_ERROR(ReadInParallel(codes, 0, std::span(all.get(), codes.bytes)));
   if (transposed) {

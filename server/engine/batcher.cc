@@ -48,26 +48,27 @@ void Batcher::Add(Job job, Clock::time_point now) {
     small_traffic_.RecordArrival(place);
     small_expected_for_ = kQuietBatches;
   }
-  Lane& lane = large ? large_ : small_;
-  Queue& queue = lane.queues[place];
+  SizeClass& size_class = large ? large_ : small_;
+  Queue& queue = size_class.queues[place];
   job.waiting_since = job.timed_until = now;
-  SetTokensLeft(job, job.request.whole.tokens, lane, queue);
+  SetTokensLeft(job, job.request.whole.tokens, size_class, queue);
+  // At an idle device, a first piece waits for the others. A whole call or a full batch ends that.
   if (empty() && leaving_.empty()) ready_at_ = now + pieces_batch_time_ / 2;
-  if (queue.tokens >= job.request.call_tokens || lane.full_queues > 0) ready_at_ = {};
-  if (queue.jobs.empty()) lane.waiting_since[place] = now;
+  if (queue.tokens >= job.request.call_tokens || size_class.full_queues > 0) ready_at_ = {};
+  if (queue.jobs.empty()) size_class.waiting_since[place] = now;
   queue.jobs.push_back(std::move(job));
-  ++lane.jobs;
+  ++size_class.jobs;
 }
 
 Work Batcher::Take(Clock::time_point now, std::vector<Job>& ended) {
   Work work = {.started = now};
   while (work.jobs.empty() && !empty()) {
     const bool large = LargeGoNext();
-    Lane& lane = large ? large_ : small_;
+    SizeClass& size_class = large ? large_ : small_;
     const Policy policy = large ? Policy::kOldestFirst : options_.policy;
-    const int place = ChoosePlace(policy, lane.waiting_since, small_traffic_.traffic(), now);
-    work.batch.kind = lane.queues[place].jobs.front().request.kind;
-    Fill(work, lane, place, ended);
+    const int place = ChoosePlace(policy, size_class.waiting_since, small_traffic_.traffic(), now);
+    work.batch.kind = size_class.queues[place].jobs.front().request.kind;
+    Fill(work, size_class, place, ended);
     if (large && !work.jobs.empty()) {
       large_held_for_ = {};
       if (small_expected_for_ > 0) --small_expected_for_;
@@ -101,9 +102,10 @@ void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended
 }
 
 void Batcher::Clear(std::vector<Job>& ended) {
-  for (Lane* lane : {&small_, &large_}) {
-    for (Queue& queue : lane->queues) std::ranges::move(queue.jobs, std::back_inserter(ended));
-    *lane = Lane(options_.layers.size());
+  for (SizeClass* size_class : {&small_, &large_}) {
+    for (Queue& queue : size_class->queues)
+      std::ranges::move(queue.jobs, std::back_inserter(ended));
+    *size_class = SizeClass(options_.layers.size());
   }
 }
 
@@ -116,8 +118,8 @@ bool Batcher::LargeGoNext() const {
   return large_.jobs > 0 && (small_.jobs == 0 || large_held_for_ > large_batch_time_);
 }
 
-void Batcher::Fill(Work& work, Lane& lane, int place, std::vector<Job>& ended) {
-  Queue& queue = lane.queues[place];
+void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended) {
+  Queue& queue = size_class.queues[place];
   const int limit = options_.budget.TokensAt(work.batch.kind.top_k);
   int room = limit - work.batch.tokens();
   const std::size_t most = work.jobs.size() + std::min<std::size_t>(queue.jobs.size(), room);
@@ -140,28 +142,29 @@ void Batcher::Fill(Work& work, Lane& lane, int place, std::vector<Job>& ended) {
       ++job->segments_running;
       room -= tokens;
     }
-    SetTokensLeft(*job, wanted ? job->tokens_left - tokens : 0, lane, queue);
+    SetTokensLeft(*job, wanted ? job->tokens_left - tokens : 0, size_class, queue);
     if (job->tokens_left > 0) {  // It filled the batch, so the loop will not meet it again.
       job->waiting_since = work.started;
       queue.jobs.splice(queue.jobs.end(), queue.jobs, job);
     } else {
       leaving_.splice(leaving_.end(), queue.jobs, job);
-      --lane.jobs;
+      --size_class.jobs;
       EndIfIdle(job, ended);
     }
   }
-  lane.waiting_since[place] = queue.jobs.empty() ? kNoneWaiting : queue.jobs.front().waiting_since;
+  size_class.waiting_since[place] =
+      queue.jobs.empty() ? kNoneWaiting : queue.jobs.front().waiting_since;
 }
 
-void Batcher::SetTokensLeft(Job& job, int tokens, Lane& lane, Queue& queue) const {
+void Batcher::SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue) const {
   const auto is_full = [&] {
     return queue.tokens >= options_.budget.tokens || queue.slots >= options_.budget.slots;
   };
   const std::int64_t change = tokens - std::exchange(job.tokens_left, tokens);
-  if (is_full()) --lane.full_queues;
+  if (is_full()) --size_class.full_queues;
   queue.tokens += change;
   queue.slots += change * job.request.kind.top_k;
-  if (is_full()) ++lane.full_queues;
+  if (is_full()) ++size_class.full_queues;
 }
 
 void Batcher::EndIfIdle(JobRef job, std::vector<Job>& ended) {

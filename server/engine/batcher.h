@@ -90,8 +90,8 @@ class Batcher {
   };
 
   // The queues of one size of request, by place in the ring of layers.
-  struct Lane {
-    explicit Lane(std::size_t places) : queues(places), waiting_since(places, kNoneWaiting) {}
+  struct SizeClass {
+    explicit SizeClass(std::size_t places) : queues(places), waiting_since(places, kNoneWaiting) {}
 
     std::vector<Queue> queues;
     // Of each queue's first job. Kept apart so that a choice reads a few cache lines only.
@@ -102,13 +102,13 @@ class Batcher {
 
   int PlaceOf(int layer) const;
   bool LargeGoNext() const;
-  void Fill(Work& work, Lane& lane, int place, std::vector<Job>& ended);
-  void SetTokensLeft(Job& job, int tokens, Lane& lane, Queue& queue) const;
+  void Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended);
+  void SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue) const;
   void EndIfIdle(JobRef job, std::vector<Job>& ended);
 
   Options options_;
-  Lane small_;
-  Lane large_;
+  SizeClass small_;
+  SizeClass large_;
   std::list<Job> leaving_;  // With nothing left to take, until their last segment completes.
 
   TrafficMeter small_traffic_;

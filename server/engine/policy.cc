@@ -8,7 +8,7 @@ namespace {
 // A request is held back so that callers at earlier layers can catch up with it. If callers do not
 // walk the layers, none ever will, and it would starve. This threshold is well above chance (1/2),
 // and below what walking callers show before they have gathered.
-constexpr double kMinFollowing = 2.0 / 3;
+constexpr double kMinWalkingShare = 2.0 / 3;
 // A convoy reaches any layer within one pass, so a cap below that would break it up.
 constexpr double kMaxWaitPasses = 1.5;
 
@@ -38,8 +38,8 @@ int Rearmost(std::span<const Clock::time_point> waiting_since) {
 
 void TrafficMeter::RecordArrival(int place) {
   const Clock::time_point before = place == 0 ? last_run_.back() : last_run_[place - 1];
-  const double follows = before > last_run_[place] ? 1 : 0;
-  traffic_.following += (follows - traffic_.following) / kArrivalsAveraged;
+  const double walks = before > last_run_[place] ? 1 : 0;
+  traffic_.walking_share += (walks - traffic_.walking_share) / kArrivalsAveraged;
 }
 
 void TrafficMeter::RecordBatch(int place, Clock::duration time, Clock::time_point now) {
@@ -51,7 +51,7 @@ int ChoosePlace(Policy policy, std::span<const Clock::time_point> waiting_since,
                 const Traffic& traffic, Clock::time_point now) {
   const auto oldest = std::ranges::min_element(waiting_since);
   const Clock::duration pass = traffic.batch_time * std::ssize(waiting_since);
-  const bool gather = policy == Policy::kConvoy && traffic.following >= kMinFollowing &&
+  const bool gather = policy == Policy::kConvoy && traffic.walking_share >= kMinWalkingShare &&
                       now - *oldest < kMaxWaitPasses * pass;
   return gather ? Rearmost(waiting_since) : static_cast<int>(oldest - waiting_since.begin());
 }

@@ -22,9 +22,9 @@ enum class Policy : std::uint8_t {
 // Recent averages.
 struct Traffic {
   // How much callers walk the layers in order, as a model's forward pass does. A request for layer
-  // N counts as following if layer N - 1 ran after N last did. The share that follow is near 1 for
+  // N counts as walking if layer N - 1 ran after N last did. The share that do is near 1 for
   // callers that walk, 1/2 for unrelated arrivals, and 0 for callers that keep to one layer.
-  double following = 0;
+  double walking_share = 0;
   Clock::duration batch_time = {};
 };
 

@@ -10,7 +10,7 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr int kPlaces = 10;
-constexpr Traffic kWalkers = {.following = 1, .batch_time = milliseconds(2)};
+constexpr Traffic kWalkers = {.walking_share = 1, .batch_time = milliseconds(2)};
 
 struct Waiting {
   int place;
@@ -40,12 +40,12 @@ TEST(PolicyTest, OfEqualStretchesTheOlderGoesFirst) {
 TEST(PolicyTest, NoRequestIsHeldBackForMoreThanOneAndAHalfPasses) {
   EXPECT_EQ(Choose({{2, 1}, {3, 29}}), 2);
   EXPECT_EQ(Choose({{2, 1}, {3, 31}}), 3);
-  EXPECT_EQ(Choose({{2, 1}, {3, 31}}, {.following = 1, .batch_time = milliseconds(4)}), 2);
+  EXPECT_EQ(Choose({{2, 1}, {3, 31}}, {.walking_share = 1, .batch_time = milliseconds(4)}), 2);
 }
 
 TEST(PolicyTest, TheOldestGoesFirstIfAskedOrIfCallersDoNotWalk) {
   EXPECT_EQ(Choose({{2, 1}, {3, 5}}, kWalkers, Policy::kOldestFirst), 3);
-  EXPECT_EQ(Choose({{2, 1}, {3, 5}}, {.following = 0.5, .batch_time = milliseconds(2)}), 3);
+  EXPECT_EQ(Choose({{2, 1}, {3, 5}}, {.walking_share = 0.5, .batch_time = milliseconds(2)}), 3);
 }
 
 // Of calls at `place_of(0)`, `place_of(1)` and so on, each of which runs at once for 1 ms.
@@ -63,10 +63,10 @@ Traffic Measure(PlaceOf place_of) {
 
 TEST(TrafficMeterTest, TellsWalkersFromOtherCallers) {
   std::mt19937 random(1);
-  EXPECT_NEAR(Measure([](int call) { return call % kPlaces; }).following, 1, 0.01);
-  EXPECT_NEAR(Measure([&](int) { return static_cast<int>(random() % kPlaces); }).following, 0.5,
+  EXPECT_NEAR(Measure([](int call) { return call % kPlaces; }).walking_share, 1, 0.01);
+  EXPECT_NEAR(Measure([&](int) { return static_cast<int>(random() % kPlaces); }).walking_share, 0.5,
               0.1);
-  EXPECT_EQ(Measure([](int) { return 3; }).following, 0);
+  EXPECT_EQ(Measure([](int) { return 3; }).walking_share, 0);
 }
 
 TEST(TrafficMeterTest, AveragesTheBatchTime) {

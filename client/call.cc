@@ -172,8 +172,9 @@ void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
 void Call::SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted) {
   const auto inputs = Pieces::WithRoutesOf(attempt->replies.front(), unrouted);
   if (!inputs.ok()) return End(inputs.status());
-  for (std::size_t shard = 1; shard < attempt->servers.size(); ++shard)
+  for (std::size_t shard = 1; shard < attempt->servers.size(); ++shard) {
     Send(attempt, shard, *inputs);
+  }
 }
 
 void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstring>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -211,7 +212,8 @@ void AppendOutput(InferResponse::InferOutputTensor tensor, DType dtype, bool typ
                   grpc::Slice data, std::vector<grpc::Slice>& slices) {
   if (typed && dtype == DType::kI32) {
     const auto* ids = reinterpret_cast<const std::int32_t*>(data.begin());
-    tensor.mutable_contents()->mutable_int_contents()->Add(ids, ids + data.size() / sizeof *ids);
+    const std::span all(ids, data.size() / sizeof *ids);
+    tensor.mutable_contents()->mutable_int_contents()->Add(all.begin(), all.end());
     data = {};
   }
   std::string start = tensor.SerializeAsString();

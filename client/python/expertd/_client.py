@@ -115,7 +115,7 @@ class Client:
         timeout: float = 60.0,
         connect_timeout: float = 2.0,
         fingerprint: str = "",
-        digests: Mapping[int, str] | None = None,
+        digests: Mapping[int, str] | Mapping[str, str] | None = None,
         tls_cert: str | os.PathLike[str] = "",
         tls_key: str | os.PathLike[str] = "",
         tls_ca: str | os.PathLike[str] = "",
@@ -130,7 +130,7 @@ class Client:
             os.fspath(tls_key),
             os.fspath(tls_ca),
             tls_server_name,
-            dict(digests or {}),
+            {int(layer): digest for layer, digest in (digests or {}).items()},
         )
 
     def describe(self) -> ModelInfo:

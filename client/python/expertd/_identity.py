@@ -12,16 +12,20 @@ from ._checkpoint_files import CONFIG, CheckpointFiles, read_json
 from ._client import Client
 from ._model_info import ModelInfo
 
+# In the manifest of a model that was loaded from version 1, and saved again.
+_NO_DIGESTS_KEY = "from_version_1"
+
 
 @dataclass(frozen=True)
 class Identity:
     fingerprint: str
-    digests: dict[int, str]  # By layer. Empty for a stripped checkpoint of version 1.
+    digests: dict[int, str]  # By layer. Empty for a stripped checkpoint of version 1, or its copy.
     moe_tensors: frozenset[str]  # Those in the checkpoint's files that the digests vouch for.
 
     def manifest(self) -> str:
         """That of a stripped checkpoint with no MoE tensors."""
-        fields = {"fingerprint": self.fingerprint, "digests": self.digests}
+        fields: dict[str, object] = {"fingerprint": self.fingerprint}
+        fields |= {"digests": self.digests} if self.digests else {_NO_DIGESTS_KEY: True}
         return json.dumps({"version": _checkpoint.STRIPPED_VERSION} | fields, indent=2) + "\n"
 
 
@@ -33,13 +37,17 @@ def identify(files: CheckpointFiles) -> Identity:
         fingerprint, digests = _digest_cache.cached(files, lambda: _checkpoint.identify(folder))
         return Identity(fingerprint, _by_layer(digests), frozenset(names))
     if files.stripped_version == 1:
-        warnings.warn(
-            f"{files.folder} was stripped by an older expertctl, which recorded only a sample of "
-            "the weights; strip it again to have every byte of the servers' weights checked",
-            stacklevel=3,
-        )
-        return Identity(str(files.config[_checkpoint.STRIPPED_KEY]), {}, frozenset())
+        return _fingerprint_alone(files, str(files.config[_checkpoint.STRIPPED_KEY]))
     return _read_manifest(files)
+
+
+def _fingerprint_alone(files: CheckpointFiles, fingerprint: str) -> Identity:
+    warnings.warn(
+        f"{files.folder} was stripped by an older expertctl, which recorded only a sample of "
+        "the weights; strip it again to have every byte of the servers' weights checked",
+        stacklevel=4,
+    )
+    return Identity(fingerprint, {}, frozenset())
 
 
 def _by_layer(digests: dict[str, str]) -> dict[int, str]:
@@ -54,6 +62,8 @@ def _read_manifest(files: CheckpointFiles) -> Identity:
             f"{path} has the version {version}, and this expertd reads "
             f"{_checkpoint.STRIPPED_VERSION}"
         )
+    if manifest.get(_NO_DIGESTS_KEY) is True and manifest.get("fingerprint"):
+        return _fingerprint_alone(files, str(manifest["fingerprint"]))
     try:
         fingerprint, digests = manifest["fingerprint"], _by_layer(manifest["digests"])
         kept = {str(name): digest for name, digest in manifest.get("moe_tensors", {}).items()}

@@ -1,7 +1,6 @@
 """Loads a transformers model whose MoE blocks run on expertd servers."""
 
 import copy
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -84,9 +83,7 @@ def _load(
         if kwargs.get("generation_config") is None:
             kwargs["generation_config"] = configs.generation_config(files.folder)
         model, report = weights.load(_loader(model_class, prepare), config, own, kwargs)
-    # Where the checkpoint recorded no digests, those of the servers that it ran with are saved.
-    digests = identity.digests or info.digests
-    saving.save_as_stripped(model, dataclasses.replace(identity, digests=digests))
+    saving.save_as_stripped(model, identity)
     return model, report
 
 

@@ -197,6 +197,14 @@ def test_scales_of_activations_and_zeros_as_zero_points_change_nothing(fp8_atten
     assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
 
 
+def test_bookkeeping_beside_a_weight_changes_nothing(fp8_attention, tmp_path):
+    exact, _, target = fp8_attention
+    folder = shutil.copytree(exact, tmp_path / "copy")
+    extras = {"_extra_state": torch.ones(4).byte(), "weight_format": torch.tensor(0).byte()}
+    edit_tensors(folder, change(**extras, empty=torch.zeros(0)))
+    assert torch.equal(load(folder, target)(TOKENS).logits, load(exact, target)(TOKENS).logits)
+
+
 def test_the_scales_beside_decompressed_weights_are_not_applied_again(fp8_attention, tmp_path):
     exact, _, target = fp8_attention
     folder = shutil.copytree(exact, tmp_path / "decompressed")

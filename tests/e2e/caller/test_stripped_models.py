@@ -38,7 +38,9 @@ def test_version_1_still_opens(tmp_path):
             model = load(VERSION_1, server.target)
         check_logits(model, load_oracle(whole))
         model.save_pretrained(tmp_path / "saved")
-        assert torch.equal(load(tmp_path / "saved", server.target)(TOKENS)[0], model(TOKENS)[0])
+        with pytest.warns(UserWarning, match="strip it again"):
+            saved = load(tmp_path / "saved", server.target)
+        assert torch.equal(saved(TOKENS)[0], model(TOKENS)[0])
         with pytest.warns(UserWarning, match="strip"), pytest.raises(ValueError, match="makes num"):
             load(VERSION_1, server.target, num_experts_per_tok=3)
 
@@ -81,6 +83,12 @@ def test_a_saved_remote_model_is_a_stripped_checkpoint(served, tmp_path):
         load(saved, expertd.Client(server.target))
     with pytest.raises(FileExistsError, match=r"model\.safetensors"):
         model.save_pretrained(other)
+
+
+def test_a_model_that_nobody_holds_can_be_saved(served, tmp_path):
+    load(*served).save_pretrained(tmp_path)
+    assert_only_expertd_loads(tmp_path)
+    assert torch.equal(load(tmp_path, served[1])(TOKENS).logits, load(*served)(TOKENS).logits)
 
 
 def test_it_loads_by_name_from_the_hubs_cache(served, tmp_path):

@@ -194,6 +194,16 @@ def test_a_checkpoint_whose_head_is_tied_loads_as_a_language_model(tmp_path):
         check_logits(load(tmp_path, server.target), load_oracle(tmp_path))
 
 
+def test_a_classifier_with_tied_embeddings_stays_a_classifier(tmp_path):
+    random_model("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    classifier.save_pretrained(tmp_path / "classifier")
+    with serve(tmp_path / "classifier") as server:
+        remote = load(tmp_path / "classifier", server.target)
+        assert type(remote) is type(classifier)
+        assert remote(TOKENS).logits.shape == (2, 2)
+
+
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.1.self_attn.q_proj.weight"])
 def test_a_missing_weight_is_not_made_up(mixtral, name, tmp_path):
     folder = shutil.copytree(mixtral[0], tmp_path / "copy")

@@ -60,12 +60,18 @@ def _read(name: str | Path, **kwargs: Any) -> Any:
 
 
 def model_class(config: Any, tensor_names: Collection[str]) -> Any:
-    """The language model's, unless the checkpoint was saved from a class without its head."""
-    has_head = any("lm_head." in name for name in tensor_names)
-    if not has_head and not getattr(config, "tie_word_embeddings", False):
+    """The language model's, unless the checkpoint was saved from a class without its head.
+
+    With tied embeddings, a base model has all the weights of a language model, and loads as one.
+    """
+    if not any("lm_head." in name for name in tensor_names):
+        tied = getattr(config, "tie_word_embeddings", False)
         for name in config.architectures or ():
             saved_class = getattr(transformers, name, None)
-            if getattr(saved_class, "config_class", None) is type(config):
+            is_base_model = "For" not in name
+            if getattr(saved_class, "config_class", None) is type(config) and not (
+                tied and is_base_model
+            ):
                 return saved_class
     for classes in (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,

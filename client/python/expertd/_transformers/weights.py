@@ -35,6 +35,8 @@ _ACTIVATION_SCALE = re.compile(
     r"\.((input|output|activation|prob|kv|[qkv])_(global_)?(scale|zero_point)(_ub)?"
     r"|qscale_act|(input|output|[qkv]_bmm)_quantizer\._amax)$"
 )
+# What Transformer Engine and bitsandbytes leave beside a weight, with no effect on its values.
+_BOOKKEEPING = ("._extra_state", ".weight_format")
 # transformers leaves these methods' tensors unscaled, or scales ragged blocks wrongly.
 _UNTRUSTED_METHODS = {"fp8", "mxfp8", "modelopt"}
 
@@ -153,14 +155,18 @@ def _decode(
     decompressed = declared.get("quantization_status") == "decompressed"
     for name in filter(result.__contains__, unused):
         spent = decompressed and name.endswith((".weight_scale", ".weight_zero_point"))
-        if spent or _ACTIVATION_SCALE.search(name):
+        inert = name.endswith(_BOOKKEEPING) or 0 in tensors[name].get_shape()
+        if spent or inert or _ACTIVATION_SCALE.search(name):
             del result[name]
         elif not name.endswith(".bias"):
             # Beside a weight, it is some quantiser's: a second scale, a permutation or the like.
             module = name
             while module := module.rpartition(".")[0]:
                 if parameter_for(f"{module}.weight") is not None:
-                    raise UnknownFormatError(f"{name} affects {module}.weight in an unknown way")
+                    raise UnknownFormatError(
+                        f"{name} may affect {module}.weight in an unknown way "
+                        "(if it is left over, remove it)"
+                    )
     return result
 
 

@@ -10,6 +10,12 @@ namespace {
 
 // A scale that covers more inputs is repeated, so that the inner loop has a bounded length.
 constexpr int kMaxScaleGroup = 128;
+static_assert(std::ranges::all_of(kFormats,
+                                  [](Format format) {
+                                    const int inputs = InfoOf(format).weights.block.inputs;
+                                    return inputs <= kMaxScaleGroup || inputs % kMaxScaleGroup == 0;
+                                  }),
+              "a repeated scale must not straddle two of a format's blocks");
 
 constexpr int kCacheLineBytes = 64;
 

@@ -50,8 +50,7 @@ class LayerLauncher {
 
   absl::Status Run() {
     Ingest();
-    // The router reads its input without waiting, so the next kernel must not start early.
-    chain_.launched = 0;
+    chain_.SerializeNextLaunch();  // The router reads its input without waiting.
     Prepare(x_, {latent() ? Gemm::kLatentIn : Gemm::kUp, Gemm::kSharedUp});
     Route();
     if (latent()) ProjectIn();
@@ -75,7 +74,7 @@ class LayerLauncher {
 
   bool ReadsFp8(Gemm gemm) const {
     const GpuFormat& format = FormatOf(gemm);
-    return HasFp8Activations(format.format) && StoresFp8(format.tiles[params_.regime]);
+    return HasFp8Activations(format.format) && StoresFp8(format.tile_shapes[params_.regime]);
   }
 
   bool CanReadInputInPlace() const {
@@ -172,7 +171,7 @@ class LayerLauncher {
     list.regime = params_.regime;
     list.work_counter = &params_.plan.work_counters[std::ptrdiff_t{kCounterStride} * launches_++];
     if (!list.routed && list.regime != Regime::kFew) {
-      list.regime = format.tiles.RegimeFor(params_.tokens, /*experts=*/1);
+      list.regime = format.tile_shapes.RegimeFor(params_.tokens, /*experts=*/1);
     }
     for (const BoundGemm& gemm : gemms) {
       GemmArgs& args = list.gemms.at(list.count++);
@@ -180,7 +179,7 @@ class LayerLauncher {
       const int matrices = args.routed ? std::min(slots(), params_.held.count) : 1;
       const bool sm_for_each_panel =
           list.regime == Regime::kFew && matrices * args.shape.panels <= chain_.sm_count;
-      args.work_panels = sm_for_each_panel ? 1 : format.tiles[list.regime].panels;
+      args.work_panels = sm_for_each_panel ? 1 : format.tile_shapes[list.regime].panels;
     }
     format.launch_gemms(params_, list, chain_);
   }

@@ -12,7 +12,7 @@ BatchParams ParamsFor(const LayerWeights& weights, const Workspace& workspace, c
   const bool few = batch.kind.given == Given::kNothing && tokens <= kFewTokens &&
                    slots <= kFewSlots && spec.num_experts <= kFewExperts &&
                    tokens * router_layout.rows <= kFewLogits;
-  const TileShapes& tiles = weights.gemms[Gemm::kUp].format.tiles;
+  const TileShapes& tiles = weights.gemms[Gemm::kUp].format.tile_shapes;
   const Regime regime = few ? Regime::kFew : tiles.RegimeFor(slots, spec.num_experts);
   BatchParams params = {.spec = spec,
                         .router_layout = router_layout,

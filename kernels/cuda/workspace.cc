@@ -86,7 +86,7 @@ Workspace::Workspace(const Residency& residency, int device_sm_count, Arena& are
           .row_of_slot = arena.Take<int>(slots),
           .token_of_row = arena.Take<int>(slots),
           .weight_of_row = arena.Take<float>(spec.weight_on_input ? slots : 0),
-          .tiles = arena.Take<ExpertRows>(most_tiles),
+          .token_tiles = arena.Take<ExpertRows>(most_tiles),
           .num_tiles = arena.Take<int>(1),
           .routed_progress = arena.Take<int>(most_tiles),
           .shared_progress = arena.Take<int>(CeilDiv(tokens, kFewTokens)),

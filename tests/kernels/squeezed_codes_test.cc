@@ -26,7 +26,7 @@ class SqueezedBits : public DeviceTest {
     const MatrixShape matrix = {static_cast<int>(weights.size() / inputs), inputs};
     const GpuFormat format = GpuFormatOf(Format::kBf16);
     const PackedShape shape({matrix, {Factor()}}, format.sizes, true);
-    const int count = shape.tiles();
+    const int count = shape.weight_tiles();
     const auto allocate = [](std::int64_t bytes) { return AllocateDevice(bytes, nullptr).value(); };
     const auto run = [](auto launch, const auto&... arguments) {
       LaunchChain chain;

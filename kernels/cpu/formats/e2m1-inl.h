@@ -7,14 +7,25 @@
 #define EXPERTD_CPU_FORMATS_E2M1_INL_H_
 #endif
 
+#include <algorithm>
+
 #include "kernels/cpu/formats/simd-inl.h"
+#include "model/formats.h"
 #include "tensor/dtype.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertd::cpu::HWY_NAMESPACE {
 
 struct E2m1Codec {
-  static constexpr DType kScaleType = DType::kBF16;  // It holds any scale of 8 bits exactly.
+  static constexpr DType kScaleType = DType::kBF16;
+  static_assert(std::ranges::all_of(kFormats,
+                                    [](Format format) {
+                                      const Encoding weights = InfoOf(format).weights;
+                                      return weights.codes != CodeType::kE2M1 ||
+                                             SizeOf(weights.scale_type) == 1 ||
+                                             weights.scale_type == kScaleType;
+                                    }),
+                "kScaleType must hold the scales exactly, as BF16 does any of 8 bits");
 
   static void Pack(const std::byte* row, int inputs, int lane, std::byte* codes) {
     const std::size_t lanes = hn::Lanes(Floats());

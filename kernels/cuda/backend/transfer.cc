@@ -28,7 +28,8 @@ absl::Status Await(const Event& event, cudaStream_t stream) {
 }  // namespace
 
 std::int64_t Transfer::DeviceBytes(const Residency& residency) {
-  return RoundUp(std::int64_t{4} * residency.budget.tokens * residency.spec.hidden_size,
+  constexpr std::int64_t kStagedBytesPerElement = sizeof(float);
+  return RoundUp(kStagedBytesPerElement * residency.budget.tokens * residency.spec.hidden_size,
                  kPageBytes);
 }
 

@@ -9,6 +9,9 @@ namespace expertd::gpu {
 // may start before the one ahead of it has finished. So a kernel must call AwaitPreviousKernel
 // before it touches anything that the chain writes, unless it says how else that is ordered.
 struct LaunchChain {
+  // The next kernel will start only when all before it have finished.
+  void SerializeNextLaunch() { launched = 0; }
+
   cudaStream_t stream = nullptr;
   int sm_count = 0;
   int launched = 0;

@@ -1,5 +1,6 @@
 // BF16 weights. They are packed as they are, and then squeezed (bf16_squeeze.h) unless that would
 // gain too little.
+#include "kernels/cuda/arch/sm90/budgets.h"
 #include "kernels/cuda/formats/bf16_squeezed.cuh"
 #include "kernels/cuda/formats/define_format.cuh"
 #include "kernels/cuda/gemm/mainloop_decoded.cuh"

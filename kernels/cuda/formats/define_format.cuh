@@ -97,6 +97,9 @@ template <typename Packer, typename Weights>
 GpuFormat DefineFormat() {
   static_assert(InfoOf(Packer::kFormat).activations == DTypeOf<typename Weights::Input>(),
                 "the main loop must take the activations that the table of formats names");
+  static_assert(!kHasFp8Input<Weights> ||
+                    StoresFp8(Weights::kTiles.narrow) == StoresFp8(Weights::kTiles.wide),
+                "an unrouted GEMM chooses between these itself, after its input has been prepared");
   constexpr int kTileBytes = kSubtilesPerPanel * Weights::kSubtileBytes;
   static_assert(kTileBytes % 16 == 0, "TMA copies multiples of 16 bytes");
   return {.format = Packer::kFormat,
@@ -105,7 +108,7 @@ GpuFormat DefineFormat() {
                     .min_tile_bytes = kTileBytes,
                     .has_row_scales = HasRowScales<Packer>,
                     .has_tile_scales = kHasFp8Input<Weights>},
-          .tiles = Weights::kTiles,
+          .tile_shapes = Weights::kTiles,
           .launch_pack = LaunchPack<Packer, Weights>,
           .launch_gemms = LaunchGemms<Weights>};
 }

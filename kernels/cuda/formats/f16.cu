@@ -1,4 +1,5 @@
 // F16 weights, which the tensor cores read as they are.
+#include "kernels/cuda/arch/sm90/budgets.h"
 #include "kernels/cuda/formats/define_format.cuh"
 #include "kernels/cuda/gemm/mainloop_direct.cuh"
 

@@ -1,5 +1,6 @@
 // E4M3 weights, with E4M3 activations. The two formats differ only in where their scales go, and
 // share their GEMM kernels.
+#include "kernels/cuda/arch/sm90/budgets.h"
 #include "kernels/cuda/formats/define_format.cuh"
 #include "kernels/cuda/gemm/mainloop_fp8.cuh"
 

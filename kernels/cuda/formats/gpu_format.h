@@ -22,7 +22,7 @@ struct UnpackedMatrix {
 struct GpuFormat {
   Format format = Format::kBf16;
   FormatSizes sizes;
-  TileShapes tiles = {};
+  TileShapes tile_shapes = {};
   // Packs into zeroed memory.
   void (*launch_pack)(const UnpackedMatrix&, const PackedShape&, std::byte* packed,
                       LaunchChain&) = nullptr;

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/cuda/arch/sm90/budgets.h"
 #include "kernels/cuda/formats/define_format.cuh"
 #include "kernels/cuda/gemm/mainloop_decoded.cuh"
 
@@ -66,7 +67,8 @@ struct Mxfp4Packer {
     const std::uint32_t eight_codes = *reinterpret_cast<const std::uint32_t*>(site.codes);
     constexpr int kQuadsPerWarp = kWarpSize / kQuadLanes;
     const int quad = site.row / kWarpRows * kQuadsPerWarp + site.row % kQuadsPerWarp;
-    const int r = site.half() + site.input / kPacketSize % 2 * 2;
+    const int packet_of_mma = site.input / kPacketSize % (kMmaInputs / kPacketSize);
+    const int r = site.half() + packet_of_mma * 2;  // The operand's register.
     for (int q = 0; q < kQuadLanes; ++q) {
       atomicXor(&subtile.codes[kQuadLanes * quad + q].at[site.input / kMmaInputs],
                 Place(eight_codes >> 8 * q, r));

@@ -32,7 +32,8 @@ class Consumer {
     if (!kStoresFp8 && !epilogue.HasPanel()) return ring.Skip(k_tiles);
     epilogue.Prefetch();
     if constexpr (requires { typename Weights::Unsqueezed; }) {
-      if (Uniform(work.tile_bytes) < kSubtilesPerPanel * Weights::kSubtileBytes) {
+      const bool squeezed = Uniform(work.tile_bytes) < kSubtilesPerPanel * Weights::kSubtileBytes;
+      if (squeezed) {
         Accumulate<Weights>(ring, rows, k_tiles, sums);
       } else {
         Accumulate<typename Weights::Unsqueezed>(ring, rows, k_tiles, sums);

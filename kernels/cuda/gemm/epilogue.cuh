@@ -1,4 +1,4 @@
-// The one epilogue, from a work tile's sums to its outputs. In order, and in place: the input rows'
+// The one epilogue, from a work tile's sums to its outputs. In order, and in place: the tokens'
 // scales, the routing weights if they go on the input, the weights' scale and bias, the activation,
 // FP8 quantisation if the down GEMM reads that, and the store.
 #pragma once
@@ -21,12 +21,18 @@ struct EpilogueArgs {
 
 // One consumer thread's part, in one of sum_layouts.cuh. Sums past the tile's rows may be anything,
 // and are never stored. With kStoresFp8, an up GEMM's outputs are quantised.
+//
+// Four indices name a sum. `token_pair` and `token`, which is 0 or 1, choose one of the thread's
+// tokens. `row_pair` and `half` choose one of its weight rows.
 template <typename Layout, typename Input, bool kStoresFp8>
 class Epilogue {
-  static constexpr bool kHasRowScales = std::is_same_v<Input, __half>;
-  using Output = std::conditional_t<kHasRowScales, float, __nv_bfloat16>;
+  static constexpr bool kHasTokenScales = std::is_same_v<Input, __half>;
+  using Output = std::conditional_t<kHasTokenScales, float, __nv_bfloat16>;
   static constexpr int kRowPairs = Layout::kRuns * Layout::kRunPairs;
   static constexpr int kPanelRuns = Layout::kRuns / Layout::kPanels;
+  // The outputs of one row pair.
+  static constexpr int kGatedOutputs = 1;
+  static constexpr int kPlainOutputs = 2;
 
  public:
   EXPERTD_INLINE Epilogue(const GemmArgs& gemm, const WorkTile& work, const EpilogueArgs& args,
@@ -38,14 +44,14 @@ class Epilogue {
 
   // Before the main loop, which then hides the latency.
   EXPERTD_INLINE void Prefetch() {
-    if constexpr (kHasRowScales) LoadRowScales();
+    if constexpr (kHasTokenScales) LoadTokenScales();
     if constexpr (Layout::kRuns == 1) {
       if (!gemm_.shape.has_affine || !HasPanel()) return;
-      ForEachOfRun([&](int i, int half) {
-        if constexpr (Layout::kWide) {
-          PrefetchToL2(AffineOf(i, half));
+      ForEachOfRun([&](int row_pair, int half) {
+        if constexpr (Layout::kRegistersTight) {
+          PrefetchToL2(AffineOf(row_pair, half));
         } else {
-          affine_[i][half] = *AffineOf(i, half);
+          affine_[row_pair][half] = *AffineOf(row_pair, half);
         }
       });
     }
@@ -55,107 +61,110 @@ class Epilogue {
   EXPERTD_INLINE void Run() {
     const bool has_outputs = Layout::kPanels > 1 || HasPanel();
     if (has_outputs) {
-      if constexpr (kHasRowScales) ApplyRowScales();
+      if constexpr (kHasTokenScales) ApplyTokenScales();
       if (args_.weight_of_row != nullptr) ApplyRoutingWeights();
       if (gemm_.shape.has_affine) ApplyAffine();
       if (gemm_.activated) ApplyActivation();
     }
     if constexpr (kStoresFp8) {
       if (!gemm_.activated) {
-        if (has_outputs) Store<Output, 2>();
+        if (has_outputs) Store<Output, kPlainOutputs>();
       } else if (gemm_.shape.gated) {
-        QuantizeAndStore<1>();
+        QuantizeAndStore<kGatedOutputs>();
       } else {
-        QuantizeAndStore<2>();
+        QuantizeAndStore<kPlainOutputs>();
       }
     } else if (has_outputs) {
       if (gemm_.shape.gated) {
-        Store<Output, 1>();
+        Store<Output, kGatedOutputs>();
       } else {
-        Store<Output, 2>();
+        Store<Output, kPlainOutputs>();
       }
     }
   }
 
  private:
-  EXPERTD_INLINE float& Sum(int j, int i, int half, int c) const {
-    return Layout::Sum(sums_, j, i, half, c);
+  EXPERTD_INLINE float& Sum(int token_pair, int row_pair, int half, int token) const {
+    return Layout::Sum(sums_, token_pair, row_pair, half, token);
   }
 
-  EXPERTD_INLINE int TokenOf(int j, int c) const {
-    return layout_.first_token() + Layout::TokenOffset(j, c);
+  EXPERTD_INLINE int TokenOf(int token_pair, int token) const {
+    return layout_.first_token() + Layout::TokenOffset(token_pair, token);
   }
 
-  // Calls `visit(j)`.
+  // Calls `visit(token_pair)`.
   template <typename Visitor>
   EXPERTD_INLINE void ForEachTokenPair(const Visitor& visit) const {
 #pragma unroll
-    for (int j = 0; j < Layout::kTokenPairs; ++j) {
-      if (!layout_.InUse(j)) break;
-      visit(j);
+    for (int token_pair = 0; token_pair < Layout::kTokenPairs; ++token_pair) {
+      if (!layout_.InUse(token_pair)) break;
+      visit(token_pair);
     }
   }
 
-  // Calls `visit(i, half)` for kHalves halves of kPairs row pairs from `first` on.
+  // Calls `visit(row_pair, half)` for kHalves halves of kPairs row pairs from `first` on.
   template <int kPairs, int kHalves = 2, typename Visitor>
-  EXPERTD_INLINE static void ForEachRow(int first, const Visitor& visit) {
+  EXPERTD_INLINE static void ForEachWeightRow(int first, const Visitor& visit) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
+    for (int row_pair = 0; row_pair < kPairs; ++row_pair) {
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) visit(first + i, half);
+      for (int half = 0; half < kHalves; ++half) visit(first + row_pair, half);
     }
   }
 
   template <typename Visitor>
   EXPERTD_INLINE static void ForEachOfRun(const Visitor& visit) {
-    ForEachRow<Layout::kRunPairs>(0, visit);
+    ForEachWeightRow<Layout::kRunPairs>(0, visit);
   }
 
   template <int kHalves, typename Visitor>
   EXPERTD_INLINE static void ForEachOfPanel(int p, const Visitor& visit) {
     constexpr int kPairs = kRowPairs / Layout::kPanels;
-    ForEachRow<kPairs, kHalves>(p * kPairs, visit);
+    ForEachWeightRow<kPairs, kHalves>(p * kPairs, visit);
   }
 
-  // Multiplies each token's sums by `factor_of(j, c)`.
+  // Multiplies each token's sums by `factor_of(token_pair, token)`.
   template <typename Factors>
   EXPERTD_INLINE void MultiplyTokens(const Factors& factor_of) {
-    ForEachTokenPair([&](int j) {
+    ForEachTokenPair([&](int token_pair) {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const float factor = factor_of(j, c);
-        ForEachRow<kRowPairs>(0, [&](int i, int half) { Sum(j, i, half, c) *= factor; });
+      for (int token = 0; token < 2; ++token) {
+        const float factor = factor_of(token_pair, token);
+        ForEachWeightRow<kRowPairs>(
+            0, [&](int row_pair, int half) { Sum(token_pair, row_pair, half, token) *= factor; });
       }
     });
   }
 
-  // Lane l holds the scales of rows l, l + 32 and so on.
-  EXPERTD_INLINE void LoadRowScales() {
+  // Lane l holds the scales of tokens l, l + 32 and so on.
+  EXPERTD_INLINE void LoadTokenScales() {
     if (layout_.rows() == 0) return;
 #pragma unroll
-    for (int i = 0; i < kRowScalesPerLane; ++i) {
+    for (int i = 0; i < kTokenScalesPerLane; ++i) {
       const int own = i * kWarpSize + threadIdx.x % kWarpSize;
       const int row = work_.first_row + min(own, layout_.rows() - 1);
-      row_scales_[i] = gemm_.input.row_scales[gemm_.gathers() ? args_.token_of_row[row] : row];
+      token_scales_[i] = gemm_.input.row_scales[gemm_.gathers() ? args_.token_of_row[row] : row];
     }
   }
 
-  EXPERTD_INLINE void ApplyRowScales() {
+  EXPERTD_INLINE void ApplyTokenScales() {
     static_assert(Layout::kTokenPairs == Layout::kFragments, "a warp must have all the tokens");
-    MultiplyTokens([&](int j, int c) {
-      const float held = row_scales_[Layout::TokenOffset(j, c) / kWarpSize];
-      return __shfl_sync(kAllLanes, held, TokenOf(j, c));
+    MultiplyTokens([&](int token_pair, int token) {
+      const float held = token_scales_[Layout::TokenOffset(token_pair, token) / kWarpSize];
+      return __shfl_sync(kAllLanes, held, TokenOf(token_pair, token));
     });
   }
 
   EXPERTD_INLINE void ApplyRoutingWeights() {
     const float* weights = args_.weight_of_row + work_.first_row;
-    MultiplyTokens([&](int j, int c) { return weights[min(TokenOf(j, c), layout_.rows() - 1)]; });
+    MultiplyTokens([&](int token_pair, int token) {
+      return weights[min(TokenOf(token_pair, token), layout_.rows() - 1)];
+    });
   }
 
-  EXPERTD_INLINE const Affine* AffineOf(int i, int half) const {
+  EXPERTD_INLINE const Affine* AffineOf(int row_pair, int half) const {
     return reinterpret_cast<const Affine*>(work_.matrix) + work_.first_panel * kPanelRows +
-           layout_.PackedRowOf(i, half);
+           layout_.PackedRowOf(row_pair, half);
   }
 
   EXPERTD_INLINE void ApplyAffine() {
@@ -163,15 +172,17 @@ class Epilogue {
     for (int run = 0; run < Layout::kRuns; ++run) {
       if (run == kPanelRuns && !HasPanel(1)) break;
       const int first = run * Layout::kRunPairs;
-      if constexpr (Layout::kWide) {
-        ForEachOfRun([&](int i, int half) { affine_[i][half] = *AffineOf(first + i, half); });
+      if constexpr (Layout::kRegistersTight) {
+        ForEachOfRun([&](int row_pair, int half) {
+          affine_[row_pair][half] = *AffineOf(first + row_pair, half);
+        });
       }
-      ForEachTokenPair([&](int j) {
-        ForEachOfRun([&](int i, int half) {
+      ForEachTokenPair([&](int token_pair) {
+        ForEachOfRun([&](int row_pair, int half) {
 #pragma unroll
-          for (int c = 0; c < 2; ++c) {
-            float& sum = Sum(j, first + i, half, c);
-            sum = fmaf(sum, affine_[i][half].scale, affine_[i][half].bias);
+          for (int token = 0; token < 2; ++token) {
+            float& sum = Sum(token_pair, first + row_pair, half, token);
+            sum = fmaf(sum, affine_[row_pair][half].scale, affine_[row_pair][half].bias);
           }
         });
       });
@@ -180,9 +191,9 @@ class Epilogue {
 
   EXPERTD_INLINE void ApplyActivation() {
 #pragma unroll
-    for (int first = 0; first < Layout::kFragments; first += Layout::kChunk) {
+    for (int first = 0; first < Layout::kFragments; first += Layout::kFragmentsPerBranch) {
       if (!layout_.InUse(first)) break;
-      ActivateFragments<Layout::kChunk>(args_.activation, first, sums_);
+      ActivateFragments<Layout::kFragmentsPerBranch>(args_.activation, first, sums_);
     }
   }
 
@@ -209,15 +220,16 @@ class Epilogue {
                        FirstOutput<kHalves>() * sizeof(Stored);
     const int rows_left = layout_.rows() - layout_.first_token();
     const bool second_panel = Layout::kPanels > 1 && HasRoom<kHalves>(1);
-    ForEachTokenPair([&](int j) {
+    ForEachTokenPair([&](int token_pair) {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const int row = Layout::TokenOffset(j, c);
+      for (int token = 0; token < 2; ++token) {
+        const int row = Layout::TokenOffset(token_pair, token);
 #pragma unroll
         for (int run = 0; run < Layout::kRuns; ++run) {
           Packet<float, Layout::kRunPairs * kHalves> values;
-          ForEachRow<Layout::kRunPairs, kHalves>(0, [&](int i, int half) {
-            values.at[i * kHalves + half] = Sum(j, run * Layout::kRunPairs + i, half, c);
+          ForEachWeightRow<Layout::kRunPairs, kHalves>(0, [&](int row_pair, int half) {
+            values.at[row_pair * kHalves + half] =
+                Sum(token_pair, run * Layout::kRunPairs + row_pair, half, token);
           });
           StoreIf(row < rows_left && (run < kPanelRuns || second_panel),
                   first + std::uint64_t{row_bytes} * row + run * kRunBytes, BitsAs<Stored>(values));
@@ -234,18 +246,20 @@ class Epilogue {
     for (int p = 0; p < Layout::kPanels; ++p) {
       const bool can_lack = p == Layout::kPanels - 1;
       if (can_lack && !HasPanel(p)) {
-        ForEachTokenPair([&](int j) {
-          ForEachOfPanel<kHalves>(
-              p, [&](int i, int half) { Sum(j, i, half, 0) = Sum(j, i, half, 1) = 0; });
+        ForEachTokenPair([&](int token_pair) {
+          ForEachOfPanel<kHalves>(p, [&](int row_pair, int half) {
+            Sum(token_pair, row_pair, half, 0) = Sum(token_pair, row_pair, half, 1) = 0;
+          });
         });
       }
-      ForEachTokenPair([&](int j) {
+      ForEachTokenPair([&](int token_pair) {
         float most[2] = {};
-        ForEachOfPanel<kHalves>(p, [&](int i, int half) {
+        ForEachOfPanel<kHalves>(p, [&](int row_pair, int half) {
 #pragma unroll
-          for (int c = 0; c < 2; ++c) most[c] = fmaxf(most[c], fabsf(Sum(j, i, half, c)));
+          for (int token = 0; token < 2; ++token)
+            most[token] = fmaxf(most[token], fabsf(Sum(token_pair, row_pair, half, token)));
         });
-        layout_.ShareMax(j, p, __floats2bfloat162_rn(most[0], most[1]));
+        layout_.ShareMax(token_pair, p, __floats2bfloat162_rn(most[0], most[1]));
       });
     }
     layout_.SyncMaxima();
@@ -263,20 +277,20 @@ class Epilogue {
       const bool starts_group = output % kFp8Group == 0 && (p == 0 || HasRoom<kHalves>(p));
       float* scales = gemm_.output.group_scales +
                       (work_.first_row + layout_.first_token()) * groups + output / kFp8Group;
-      ForEachTokenPair([&](int j) {
-        const __nv_bfloat162 most = layout_.template GroupMax<kGroupPanels>(j, p);
+      ForEachTokenPair([&](int token_pair) {
+        const __nv_bfloat162 most = layout_.template GroupMax<kGroupPanels>(token_pair, p);
         const Fp8Quantizer quantizers[2] = {Fp8Quantizer(__low2float(most)),
                                             Fp8Quantizer(__high2float(most))};
-        ForEachOfPanel<kHalves>(p, [&](int i, int half) {
-          const float2 values =
-              __bfloat1622float2(__floats2bfloat162_rn(Sum(j, i, half, 0), Sum(j, i, half, 1)));
-          Sum(j, i, half, 0) = quantizers[0].Rescale(values.x);
-          Sum(j, i, half, 1) = quantizers[1].Rescale(values.y);
+        ForEachOfPanel<kHalves>(p, [&](int row_pair, int half) {
+          const float2 values = __bfloat1622float2(__floats2bfloat162_rn(
+              Sum(token_pair, row_pair, half, 0), Sum(token_pair, row_pair, half, 1)));
+          Sum(token_pair, row_pair, half, 0) = quantizers[0].Rescale(values.x);
+          Sum(token_pair, row_pair, half, 1) = quantizers[1].Rescale(values.y);
         });
 #pragma unroll
-        for (int c = 0; c < 2; ++c) {
-          if (starts_group && TokenOf(j, c) < layout_.rows()) {
-            scales[Layout::TokenOffset(j, c) * groups] = quantizers[c].scale();
+        for (int token = 0; token < 2; ++token) {
+          if (starts_group && TokenOf(token_pair, token) < layout_.rows()) {
+            scales[Layout::TokenOffset(token_pair, token) * groups] = quantizers[token].scale();
           }
         }
       });
@@ -284,7 +298,8 @@ class Epilogue {
     Store<__nv_fp8_e4m3, kHalves>();
   }
 
-  static constexpr int kRowScalesPerLane = CeilDiv(Layout::kFragments * kFragmentWidth, kWarpSize);
+  static constexpr int kTokenScalesPerLane =
+      CeilDiv(Layout::kFragments * kFragmentWidth, kWarpSize);
 
   const GemmArgs& gemm_;
   const WorkTile& work_;
@@ -292,7 +307,7 @@ class Epilogue {
   Layout layout_;
   Layout::Sums& sums_;
   Affine affine_[Layout::kRunPairs][2] = {};
-  float row_scales_[kRowScalesPerLane] = {};
+  float token_scales_[kTokenScalesPerLane] = {};
 };
 
 }  // namespace expertd::gpu

@@ -6,6 +6,7 @@
 #include <cuda/atomic>
 
 #include "kernels/cuda/arch/sm80/async_copy.cuh"
+#include "kernels/cuda/arch/sm90/mbarrier.cuh"
 #include "kernels/cuda/gemm/stage_ring.cuh"
 #include "kernels/cuda/routing/batch_params.h"
 #include "kernels/cuda/rows/fp8_quantizer.cuh"
@@ -142,8 +143,7 @@ class QuantizingGatherer {
     const int k_tiles = gemm.shape.k_tiles;
     const int stride = StrideOf(gemm.input.width);
     // A gated up GEMM with an odd number of panels leaves half of the last group unwritten.
-    const int columns =
-        gemm.awaited_panels > 0 && gated_ ? gemm.awaited_panels * kPanelRowPairs : stride;
+    const int columns = gemm.is_down() && gated_ ? gemm.awaited_panels * kPanelRowPairs : stride;
     const auto* input = reinterpret_cast<const __nv_bfloat16*>(gemm.input.data) +
                         rows.base * stride + kPerLane * lane;
     const auto buffer = [&](unsigned group) {
@@ -187,7 +187,7 @@ class QuantizingGatherer {
 #pragma unroll
       for (int warp = 0; warp < kGatherWarps; ++warp) stage_.Advance(Ring::kStages);
     }
-    k_tile_ -= k_tiles;
+    k_tile_ -= k_tiles;  // The warps keep alternating across work tiles.
   }
 
  private:

@@ -14,6 +14,7 @@ namespace expertd::gpu {
 struct GemmArgs {
   // Whether the input has a row for each token, while the output has the plan's rows.
   constexpr bool gathers() const { return routed && activated; }
+  constexpr bool is_down() const { return awaited_panels > 0; }
 
   const HeldMatrix* matrices = nullptr;  // One for each expert held, or just one.
   PackedShape shape;

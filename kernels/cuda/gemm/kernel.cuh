@@ -15,11 +15,17 @@
 //   kSubtileBytes       a subtile's room in a stage;
 //   kThreadsReadStage   whether consumer threads load from a stage, or only wgmma does;
 //   Accumulate<width>   the main loop over one work tile's k-tiles;
+//   Unsqueezed          only if it squeezes: the main loop for matrices left as they were;
 //   ConsumerFor         the class that calls it;
 //   kTiles              its TileShapes.
 #pragma once
 
+#include "kernels/cuda/arch/sm80/async_copy.cuh"
 #include "kernels/cuda/arch/sm90/budgets.h"
+#include "kernels/cuda/arch/sm90/cluster.cuh"
+#include "kernels/cuda/arch/sm90/dependent_launch.cuh"
+#include "kernels/cuda/arch/sm90/mbarrier.cuh"
+#include "kernels/cuda/arch/sm90/tma.cuh"
 #include "kernels/cuda/arch/sm90/warp_roles.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/gemm/epilogue.cuh"
@@ -97,7 +103,7 @@ struct GemmCta {
       } else {
         scheduler.PostNext();
       }
-      const WorkTile work = queue.tiles[at.index];
+      const WorkTile work = queue.work_tiles[at.index];
       queue.empty[at.index].Arrive();
       if (work.matrix == nullptr) return;
       producer.Run(ring, list.gemms[work.gemm].shape, work);
@@ -109,8 +115,9 @@ struct GemmCta {
   EXPERTD_INLINE void RunSignaller(const BatchParams& params, const GemmList& list) {
     Scheduler scheduler(list, params.tokens, PlanOf(params), planned, queue);
     if constexpr (kWide) {
+      constexpr int kPostedTiles = 2;  // The one that runs, and the one ahead.
 #pragma unroll 1
-      for (int i = 0; i < 2; ++i) scheduler.PostNext();
+      for (int i = 0; i < kPostedTiles; ++i) scheduler.PostNext();
     }
     ForEachWorkTile</*kWholeWarp=*/false>(
         list, [&](const WorkTile& work, const GemmArgs& gemm, RingState at) {
@@ -158,7 +165,7 @@ struct GemmCta {
  private:
   EXPERTD_INLINE PlanView PlanOf(const BatchParams& params) const {
     const auto view = [](const auto& plan, const int* num_tiles) {
-      return PlanView{plan.tiles, num_tiles, plan.token_of_row, plan.weight_of_row};
+      return PlanView{plan.token_tiles, num_tiles, plan.token_of_row, plan.weight_of_row};
     };
     if constexpr (kFew) {
       return view(own_plan, &own_plan.num_tiles);
@@ -183,7 +190,7 @@ struct GemmCta {
     AwaitPreviousKernel();
     for (RingState at;; at.Advance(WorkQueue::kSize)) {
       queue.full[at.index].Wait(at.parity);
-      const WorkTile& work = queue.tiles[at.index];
+      const WorkTile& work = queue.work_tiles[at.index];
       const int posted = work.matrix == nullptr ? -1 : work.gemm;
       const int index = kWholeWarp ? Uniform(posted) : posted;
       if (index < 0) return;

@@ -7,6 +7,11 @@
 
 namespace expertd::gpu {
 
+// Adds one k-tile's sum to the FP32 sum. Both main loops use it, and so give the same bits.
+EXPERTD_INLINE void Promote(float partial, float weight_scale, float token_scale, float& sum) {
+  sum = fmaf(partial, weight_scale * token_scale, sum);
+}
+
 // The consumer for wide tiles, with tokens as the MMA's rows. The other way round, a thread would
 // need 32 tokens' scales in every k-tile, and reading them would take a third of shared memory's
 // bandwidth. Here it needs two, and the bits are the same.
@@ -57,9 +62,8 @@ class WideFp8Consumer {
 #pragma unroll
         for (int i = 0; i < Layout::kFragments; ++i) {
           ForEachInFragment([&](int half, int c) {
-            float& sum = sums[p].at[i][half][c];
-            sum = fmaf(Layout::MmaResult(partial[0], i, half, c),
-                       weight_scales[p].of_half[half] * token_scales[c], sum);
+            Promote(Layout::MmaResult(partial[0], i, half, c), weight_scales[p].of_half[half],
+                    token_scales[c], sums[p].at[i][half][c]);
           });
         }
       }
@@ -105,9 +109,8 @@ struct Fp8MainLoop {
 #pragma unroll
         for (int i = 0; i < kSubtiles; ++i) {
           ForEachInFragment([&](int half, int c) {
-            float& sum = sums[i].at[j][half][c];
-            sum = fmaf(partial[i].at[j][half][c],
-                       weight_scales.of_half[half] * token_scales[j].at[c], sum);
+            Promote(partial[i].at[j][half][c], weight_scales.of_half[half], token_scales[j].at[c],
+                    sums[i].at[j][half][c]);
           });
         }
       }

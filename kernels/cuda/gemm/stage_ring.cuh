@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "kernels/cuda/arch/sm90/mbarrier.cuh"
 #include "kernels/cuda/arch/sm90/tma.cuh"
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/gemm/work_tile.cuh"

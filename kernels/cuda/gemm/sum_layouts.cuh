@@ -8,8 +8,9 @@
 //   first_row_pair()   the row pair i = 0, counted from the start of the work tile;
 //   first_panel(), kPanels   the work tile's panels that the thread has a part in;
 //   PackedRowOf(i, half)   the weights' row, counted from the start of the work tile;
-//   kFragments, kChunk, InUse(fragment)   which of the Accumulators' fragments to work on;
-//   ShareMax, SyncMaxima, GroupMax   a token's largest magnitude over the threads of a scale group.
+//   kFragments, kFragmentsPerBranch, InUse(fragment)   which of the Accumulators' fragments to work
+//   on; ShareMax, SyncMaxima, GroupMax   a token's largest magnitude over the threads of a scale
+//   group.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -37,7 +38,7 @@ class WeightsAsRows {
   using Sums = Accumulator[kSubtiles];
 
   // Whether the sums leave no registers to spare during the main loop.
-  static constexpr bool kWide = kTile.tokens > 64;
+  static constexpr bool kRegistersTight = kTile.tokens > 64;
   static constexpr int kPanels = 1;
   static constexpr int kRuns = 1;
   static constexpr int kRunPairs = kSubtiles;
@@ -46,7 +47,7 @@ class WeightsAsRows {
   static constexpr int kTokenPairs = kFragments;
   // Work stops only after a multiple of this many fragments, since a branch keeps the compiler from
   // overlapping what lies on its two sides.
-  static constexpr int kChunk = kWide ? 4 : 1;
+  static constexpr int kFragmentsPerBranch = kRegistersTight ? 4 : 1;
 
   // In shared memory: each warp's largest magnitudes, by token pair and panel.
   struct Maxima {
@@ -63,7 +64,7 @@ class WeightsAsRows {
 
   EXPERTD_INLINE int rows() const { return rows_; }
   EXPERTD_INLINE bool InUse(int fragment) const {
-    return fragment % kChunk != 0 || fragment * kFragmentWidth < rows_;
+    return fragment % kFragmentsPerBranch != 0 || fragment * kFragmentWidth < rows_;
   }
   EXPERTD_INLINE static int first_token() { return AccumulatorColumn(); }
   static constexpr int TokenOffset(int j, int c) { return j * kFragmentWidth + c; }
@@ -120,14 +121,14 @@ class TokensAsRows {
   static constexpr int kPanels = 2;
   using Sums = Accumulator[kPanels];
 
-  static constexpr bool kWide = true;
+  static constexpr bool kRegistersTight = true;
   static constexpr int kRunPairs = 4;
   static constexpr int kRunStride = kQuadLanes * kRunPairs;
   static constexpr int kRuns = kPanels * kPanelRowPairs / kRunStride;
   // The main loop reorders the MMA's result: a panel's fragment i is the thread's row pair i.
   static constexpr int kFragments = kPanelRowPairs / kQuadLanes;
   static constexpr int kTokenPairs = 1;
-  static constexpr int kChunk = 4;
+  static constexpr int kFragmentsPerBranch = 4;
 
   EXPERTD_INLINE TokensAsRows(int consumers_first_token, int rows)
       : consumers_first_token_(consumers_first_token), rows_(rows) {}

@@ -4,6 +4,9 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/arch/sm90/cluster.cuh"
+#include "kernels/cuda/arch/sm90/mbarrier.cuh"
+#include "kernels/cuda/arch/sm90/tma.cuh"
 #include "kernels/cuda/gemm/stage_ring.cuh"
 #include "kernels/cuda/routing/batch_params.h"
 
@@ -21,10 +24,11 @@ class TmaProducer {
   EXPERTD_INLINE void Run(Ring& ring, const PackedShape& shape, const WorkTile& work) {
     constexpr int kScaleBytes = Ring::kHasScales ? sizeof(TileScales) : 0;
     const int k_tiles = shape.k_tiles;
-    const std::int64_t first_tile = work.first_panel * k_tiles;
-    const std::byte* weights = work.matrix + shape.tiles_offset + first_tile * work.tile_bytes;
+    const std::int64_t first_weight_tile = work.first_panel * k_tiles;
+    const std::byte* weights =
+        work.matrix + shape.tiles_offset + first_weight_tile * work.tile_bytes;
     const auto* scales =
-        reinterpret_cast<const TileScales*>(work.matrix + shape.scales_offset) + first_tile;
+        reinterpret_cast<const TileScales*>(work.matrix + shape.scales_offset) + first_weight_tile;
     const std::uint64_t policy = CachePolicy(work.sole_reader);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
@@ -78,11 +82,11 @@ __device__ inline void PrefetchFirstWeights(const BatchParams& params, const Gem
   const int lane = threadIdx.x % kWarpSize;
   if (!gemm.routed || params.tokens * params.kind.top_k < params.spec.num_experts) return;
   const int tile = blockIdx.x * kTilesPerCta + lane;
-  const int expert = tile / gemm.shape.tiles();
+  const int expert = tile / gemm.shape.weight_tiles();
   if (lane >= kTilesPerCta || expert >= params.held.count) return;
   const HeldMatrix matrix = gemm.matrices[expert];
   const std::byte* tiles = matrix.data + gemm.shape.tiles_offset;
-  TmaPrefetchToL2(tiles + tile % gemm.shape.tiles() * matrix.tile_bytes, matrix.tile_bytes);
+  TmaPrefetchToL2(tiles + tile % gemm.shape.weight_tiles() * matrix.tile_bytes, matrix.tile_bytes);
 }
 
 }  // namespace expertd::gpu

@@ -28,16 +28,20 @@ inline constexpr int kPanelRowPairs = kPanelRows / 2;
 // Where half of a row pair lies. Neighbouring pairs go to the same thread in a panel's two
 // subtiles, so that a thread with both can store its outputs in one access.
 constexpr int PackedRow(int row_pair, int half) {
+  constexpr int kWarpsPerSubtile = 4;
+  constexpr int kQuadsPerWarp = 8;
+  constexpr int kPairsPerWarp = kQuadsPerWarp * kSubtilesPerPanel;
   const int panel = row_pair / kPanelRowPairs;
-  const int warp = row_pair / 16 % 4;
-  const int quad = row_pair / 2 % 8;
-  const int subtile = row_pair % 2;
-  return panel * kPanelRows + subtile * kSubtileRows + 16 * warp + 8 * half + quad;
+  const int warp = row_pair / kPairsPerWarp % kWarpsPerSubtile;
+  const int quad = row_pair / kSubtilesPerPanel % kQuadsPerWarp;
+  const int subtile = row_pair % kSubtilesPerPanel;
+  return panel * kPanelRows + subtile * kSubtileRows + kSubtileRows / kWarpsPerSubtile * warp +
+         kQuadsPerWarp * half + quad;
 }
 
-// `factor` is 0 for the gate matrix, and 1 for up.
-constexpr int PackedRowOfOutput(bool gated, int factor, int output) {
-  return gated ? PackedRow(output, factor) : PackedRow(output / 2, output % 2);
+// `gate_or_up` is 0 for the gate matrix, and 1 for up.
+constexpr int PackedRowOfOutput(bool gated, int gate_or_up, int output) {
+  return gated ? PackedRow(output, gate_or_up) : PackedRow(output / 2, output % 2);
 }
 
 // With FP8 activations, the scales of one weight tile. TMA moves no fewer than 16 bytes.
@@ -72,18 +76,18 @@ struct PackedShape {
         k_tiles(CeilDiv(gemm.shape.inputs, sizes.k_tile_inputs)),
         scales_offset(has_affine ? panels * kPanelRows * int{sizeof(Affine)} : 0),
         tile_bytes(sizes.tile_bytes) {
-    const int scales_bytes = sizes.has_tile_scales ? tiles() * int{sizeof(TileScales)} : 0;
+    const int scales_bytes = sizes.has_tile_scales ? weight_tiles() * int{sizeof(TileScales)} : 0;
     tiles_offset = RoundUp(scales_offset + scales_bytes, kAlignment);
     // The zeros of padded inputs would keep a matrix from shrinking.
     const bool padded = gemm.shape.inputs % sizes.k_tile_inputs != 0;
     min_tile_bytes = squeezes && !padded ? sizes.min_tile_bytes : tile_bytes;
   }
 
-  constexpr int tiles() const { return panels * k_tiles; }
+  constexpr int weight_tiles() const { return panels * k_tiles; }
   bool squeezable() const { return min_tile_bytes < tile_bytes; }
 
   std::int64_t BytesWith(int bytes_of_a_tile) const {
-    return RoundUp(tiles_offset + std::int64_t{tiles()} * bytes_of_a_tile, kAlignment);
+    return RoundUp(tiles_offset + std::int64_t{weight_tiles()} * bytes_of_a_tile, kAlignment);
   }
   std::int64_t most_bytes() const { return BytesWith(tile_bytes); }
   std::int64_t least_bytes() const { return BytesWith(min_tile_bytes); }

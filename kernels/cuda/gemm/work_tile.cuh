@@ -23,7 +23,7 @@ struct WorkTile {
 
 // The parts of a plan that the GEMM reads, in global or in shared memory.
 struct PlanView {
-  const ExpertRows* tiles;
+  const ExpertRows* token_tiles;
   const int* num_tiles;
   const int* token_of_row;
   const float* weight_of_row;
@@ -48,11 +48,11 @@ struct WorkQueue {
 
   __device__ void Post(RingState at, const WorkTile& work) {
     empty[at.index].Wait(at.parity ^ 1);
-    tiles[at.index] = work;
+    work_tiles[at.index] = work;
     full[at.index].Arrive();
   }
 
-  WorkTile tiles[kSize];
+  WorkTile work_tiles[kSize];
   Mbarrier full[kSize];
   Mbarrier stored[kSize];  // The consumers have written the tile's outputs.
   Mbarrier empty[kSize];

@@ -31,7 +31,7 @@ class CtaPlan {
     if (thread < params.tokens * params.kind.top_k) Place(params, thread);
   }
 
-  ExpertRows tiles[kFewSlots];
+  ExpertRows token_tiles[kFewSlots];
   int token_of_row[kFewSlots];
   float weight_of_row[kFewSlots];
   int num_tiles;
@@ -85,7 +85,7 @@ class CtaPlan {
         all_tiles += key % 2;
         if (key / 2 < expert) {
           ++record.first_row;
-          record.first_tile += key % 2;
+          record.first_token_tile += key % 2;
         }
         if (key / 2 == expert) {
           ++record.rows;
@@ -96,7 +96,7 @@ class CtaPlan {
     const int row = expert == kMaxExperts ? -1 : record.first_row + rank;
     if (slot == 0) num_tiles = all_tiles;
     if (row >= 0) {
-      if (rank == 0) tiles[record.first_tile] = record;
+      if (rank == 0) token_tiles[record.first_token_tile] = record;
       token_of_row[row] = slot / params.kind.top_k;
       weight_of_row[row] = weights_[slot];
     }

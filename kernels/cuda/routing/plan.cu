@@ -56,16 +56,16 @@ __global__ void __launch_bounds__(kThreads) SortKernel(const __grid_constant__ B
   const ExpertRows record = {.expert = static_cast<int>(threadIdx.x),
                              .first_row = static_cast<int>(before),
                              .rows = rows,
-                             .first_tile = static_cast<int>(before >> 32)};
+                             .first_token_tile = static_cast<int>(before >> 32)};
   first_rows[threadIdx.x] = record.first_row;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    plan.tiles[record.first_tile + tile] = record;
+    plan.token_tiles[record.first_token_tile + tile] = record;
   }
   if (blockIdx.x == 0 && rows > 0 && params.routes.rows_of_expert != nullptr) {
     params.routes.rows_of_expert[threadIdx.x] = rows;
   }
-  if (slot == kThreads - 1) *plan.num_tiles = record.first_tile + tiles;
+  if (slot == kThreads - 1) *plan.num_tiles = record.first_token_tile + tiles;
   __syncthreads();
 
   if (token >= params.tokens) return;

@@ -15,7 +15,7 @@ struct alignas(16) ExpertRows {
   int expert;  // Among those held.
   int first_row;
   int rows;
-  int first_tile;
+  int first_token_tile;
 };
 
 // Ints between two counters: atomics on one cache line would queue behind each other.
@@ -25,13 +25,13 @@ inline constexpr int kCounterStride = 32;
 inline constexpr int kMaxGemmLaunches = 4;
 
 struct Plan {
-  float* weights = nullptr;        // [slots]
-  int2* placements = nullptr;      // [slots]: a slot's expert, and its rank among that expert's.
-  int* row_of_slot = nullptr;      // [slots]; negative for a masked slot.
-  int* token_of_row = nullptr;     // [slots]
-  float* weight_of_row = nullptr;  // [slots]
-  ExpertRows* tiles = nullptr;     // [most token tiles]
-  int* num_tiles = nullptr;        // [1]
+  float* weights = nullptr;           // [slots]
+  int2* placements = nullptr;         // [slots]: a slot's expert, and its rank among that expert's.
+  int* row_of_slot = nullptr;         // [slots]; negative for a masked slot.
+  int* token_of_row = nullptr;        // [slots]
+  float* weight_of_row = nullptr;     // [slots]
+  ExpertRows* token_tiles = nullptr;  // [most token tiles]
+  int* num_tiles = nullptr;           // [1]
 
   // The rest must be zero when a batch starts. Finalize clears it.
   // By token tile, the finished panels of the routed experts' up GEMM, and of the shared one's.

@@ -104,7 +104,7 @@ absl::Status Loader::PackFactor(const WeightSource& source, const MatrixToLoad& 
 absl::StatusOr<int> Loader::ChooseTileBytes(const PackedShape& packed) {
   if (!packed.squeezable()) return packed.tile_bytes;
   LaunchChain chain = {.stream = stream_};
-  LaunchMeasureSqueezed(matrix_ + packed.tiles_offset, packed.tiles(), largest_tile_, chain);
+  LaunchMeasureSqueezed(matrix_ + packed.tiles_offset, packed.weight_tiles(), largest_tile_, chain);
   EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to measure weights"));
   int bytes = 0;
   EXPERTD_RETURN_IF_ERROR(Copy(&bytes, largest_tile_, sizeof bytes));
@@ -117,7 +117,7 @@ absl::Status Loader::Store(const PackedShape& packed, const HeldMatrix& held,
   const bool squeezed = held.tile_bytes < packed.tile_bytes;
   if (squeezed) {
     LaunchChain chain = {.stream = stream_};
-    LaunchSqueeze(matrix_ + packed.tiles_offset, packed.tiles(), held.tile_bytes,
+    LaunchSqueeze(matrix_ + packed.tiles_offset, packed.weight_tiles(), held.tile_bytes,
                   held.data + packed.tiles_offset, chain);
     EXPERTD_RETURN_IF_ERROR(Check(chain.error, "to squeeze weights"));
   }

@@ -4,10 +4,13 @@
 // program that does not turn it off, and ThreadSanitizer cannot follow it.
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
 #include "absl/base/thread_annotations.h"
+#include "base/clock.h"
 
 namespace expertd {
 
@@ -34,9 +37,10 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   // Both let go while they wait, and may return for no reason.
   void Wait(std::condition_variable& condition) { condition.wait(lock_); }
   // False once `time` has come.
-  template <typename TimePoint>
-  bool WaitUntil(std::condition_variable& condition, TimePoint time) {
-    return condition.wait_until(lock_, time) == std::cv_status::no_timeout;
+  bool WaitUntil(std::condition_variable& condition, Clock::time_point time) {
+    // Some builds of libstdc++ convert to the system's clock, in which a distant time overflows.
+    condition.wait_until(lock_, std::min(time, Clock::now() + std::chrono::hours(1)));
+    return Clock::now() < time;
   }
 
  private:

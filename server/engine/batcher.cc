@@ -103,8 +103,9 @@ void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended
 
 void Batcher::Clear(std::vector<Job>& ended) {
   for (SizeClass* size_class : {&small_, &large_}) {
-    for (Queue& queue : size_class->queues)
+    for (Queue& queue : size_class->queues) {
       std::ranges::move(queue.jobs, std::back_inserter(ended));
+    }
     *size_class = SizeClass(options_.layers.size());
   }
 }

@@ -28,8 +28,9 @@ Request Example() {
 // Decodes `wire`, cut into slices of this size, and puts the data back into the message.
 absl::StatusOr<Request> DecodeWhole(const std::string& wire, std::size_t slice_bytes) {
   std::vector<grpc::Slice> slices(1);
-  for (std::size_t i = 0; i < wire.size(); i += slice_bytes)
+  for (std::size_t i = 0; i < wire.size(); i += slice_bytes) {
     slices.emplace_back(wire.substr(i, slice_bytes));
+  }
   Request request;
   const auto payloads = Payloads::Decode({slices.data(), slices.size()}, request);
   if (!payloads.ok()) return payloads.status();

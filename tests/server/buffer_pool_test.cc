@@ -13,8 +13,9 @@ std::shared_ptr<BufferPool> NewPool() {
 TEST(BufferPool, RefusesAtOnceWhenFullAndJoinsWhatComesBack) {
   const auto pool = NewPool();
   std::vector<std::shared_ptr<std::byte>> held;
-  for (const int bytes : {0, 1, 256, 200})
+  for (const int bytes : {0, 1, 256, 200}) {
     held.push_back(pool->Take(bytes, /*owner=*/1 + bytes).value());
+  }
   EXPECT_EQ(held[3].get() - held[0].get(), 768);
   EXPECT_EQ(pool->bytes_in_use(), 1024);
   EXPECT_THAT(pool->Take(1), FailsWith(absl::StatusCode::kUnavailable, "the queue is full"));

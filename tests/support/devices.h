@@ -55,8 +55,9 @@ inline std::span<const float> RowsOf(std::span<const float> matrix, std::int64_t
 
 // Compares bits, and names the first element that differs.
 inline testing::AssertionResult SameBits(std::span<const float> a, std::span<const float> b) {
-  if (a.size() != b.size())
+  if (a.size() != b.size()) {
     return testing::AssertionFailure() << "sizes " << a.size() << ", " << b.size();
+  }
   for (std::size_t i = 0; i < a.size(); ++i) {
     if (std::bit_cast<std::uint32_t>(a[i]) != std::bit_cast<std::uint32_t>(b[i])) {
       return testing::AssertionFailure() << "element " << i << ": " << a[i] << " against " << b[i];

@@ -256,8 +256,9 @@ class Epilogue {
         float most[2] = {};
         ForEachOfPanel<kHalves>(p, [&](int row_pair, int half) {
 #pragma unroll
-          for (int token = 0; token < 2; ++token)
+          for (int token = 0; token < 2; ++token) {
             most[token] = fmaxf(most[token], fabsf(Sum(token_pair, row_pair, half, token)));
+          }
         });
         layout_.ShareMax(token_pair, p, __floats2bfloat162_rn(most[0], most[1]));
       });

@@ -1,6 +1,9 @@
 #include "model/digest.h"
 
 #include <xxhash.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h>  // The same hashes, with the widest SIMD that the processor has.
+#endif
 
 #include <algorithm>
 #include <array>

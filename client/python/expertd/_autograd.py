@@ -58,4 +58,4 @@ def is_leaf_or_its_view(tensor: Tensor) -> bool:
 def refuse_backward(result: Tensor, sources: Sequence[Tensor]) -> None:
     # Gradients were enabled when the call began, even if they are not by the time of `wait`.
     with torch.inference_mode(False), torch.enable_grad():
-        _NoBackward.apply(result, *sources)  # type: ignore[no-untyped-call]
+        _NoBackward.apply(result, *sources)

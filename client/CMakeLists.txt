@@ -1,6 +1,7 @@
 add_library(expertd_client
-  call.cc client.cc pieces.cc servers/description.cc servers/directory.cc servers/loop.cc
-  servers/peer.cc servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
+  call.cc client.cc cuda/cuda_caller.cc cuda/driver.cc cuda/relay.cc pieces.cc
+  servers/description.cc servers/directory.cc servers/loop.cc servers/peer.cc
+  servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
 target_include_directories(expertd_client
   PUBLIC include ${PROJECT_SOURCE_DIR}/net/include ${PROJECT_SOURCE_DIR}/tensor/include)
 target_compile_features(expertd_client PUBLIC cxx_std_20)
@@ -17,7 +18,7 @@ add_library(expertd::client ALIAS expertd_shared_client)
 target_sources(expertd_shared_client
   PUBLIC FILE_SET HEADERS
   BASE_DIRS include ../net/include ../tensor/include
-  FILES include/expertd/client.h ../net/include/expertd/tls_files.h
+  FILES include/expertd/client.h include/expertd/cuda_caller.h ../net/include/expertd/tls_files.h
         ../tensor/include/expertd/tensor.h)
 target_compile_features(expertd_shared_client PUBLIC cxx_std_20)
 target_link_libraries(expertd_shared_client PRIVATE expertd_client)

@@ -54,4 +54,17 @@ target_link_libraries(expertd_service_tests
 add_test(NAME ServiceWhilePolling COMMAND expertd_service_tests --gtest_filter=-*/cuda)
 set_tests_properties(ServiceWhilePolling PROPERTIES ENVIRONMENT EXPERTD_POLL=1 TIMEOUT 300)
 
+if(EXPERTD_CUDA)
+  # In a folder of its own, where no other program finds it.
+  add_library(expertd_mock_driver SHARED client/mock_driver.cc)
+  target_link_libraries(expertd_mock_driver PRIVATE expertd_base PUBLIC CUDA::toolkit)
+  set_target_properties(expertd_mock_driver PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_driver)
+  add_tests(expertd_cuda_caller_tests client/cuda_caller_test.cc)
+  target_link_libraries(expertd_cuda_caller_tests
+    PRIVATE expertd_client expertd_devices expertd_mock_driver expertd_server)
+  set_property(TARGET expertd_cuda_caller_tests
+    APPEND PROPERTY INSTALL_RPATH ${CMAKE_CURRENT_BINARY_DIR}/mock_driver)
+endif()
+
 add_subdirectory(fuzz)

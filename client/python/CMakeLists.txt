@@ -5,7 +5,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(expertd_python NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI
-  conversions.cc interpreter.cc module.cc ordered_calls.cc)
+  conversions.cc interpreter.cc module.cc)
 target_link_libraries(expertd_python PRIVATE expertd_base expertd_client absl::synchronization)
 
 nanobind_add_module(_checkpoint NB_DOMAIN expertd NB_SUPPRESS_WARNINGS STABLE_ABI checkpoint.cc)

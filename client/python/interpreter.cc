@@ -12,7 +12,7 @@ namespace {
 std::atomic<bool> has_connected = false;
 std::atomic<bool> is_orphaned = false;
 
-// Whether this thread is one of Python's, and not one on which a CUDA stream runs a call.
+// Whether this thread is one of Python's, and not one that sends a CUDA stream's calls.
 thread_local bool is_pythons = false;
 
 // At exit Python unwinds a daemon thread that asks for the GIL, which aborts the process once it

@@ -1,16 +1,18 @@
-// expertd._native: the C++ client over host addresses. The package's Python code turns tensors into
+// expertd._native: the C++ client over addresses. The package's Python code turns tensors into
 // those, and statuses into exceptions.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
+#include <bit>
+#include <memory>
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "client/python/conversions.h"
 #include "client/python/interpreter.h"
-#include "client/python/ordered_calls.h"
 #include "expertd/client.h"
+#include "expertd/cuda_caller.h"
 
 namespace expertd::python {
 namespace {
@@ -61,9 +63,10 @@ class NativeClient {
                             .tls = {std::move(tls_cert), std::move(tls_key), std::move(tls_ca)},
                             .tls_server_name = std::move(tls_server_name),
                             .interrupted = SignalHandlerRaised,
-                            .digests = std::move(digests)})) {}
+                            .digests = std::move(digests)}),
+                DeleteUnlessOrphaned()) {}
 
-  const Client& client() const { return *client_; }
+  const std::shared_ptr<const Client>& client() const { return client_; }
 
   nb::dict Describe() const {
     ModelInfo info;
@@ -83,13 +86,23 @@ class NativeClient {
   }
 
  private:
-  Owned<Client> client_;
+  std::shared_ptr<const Client> client_;
 };
 
-void AddOrderedCall(OrderedCalls& calls, const nb::object& client, const nb::tuple& request,
-                    std::uintptr_t launch, std::uintptr_t stream) {
-  calls.Add(client, nb::cast<const NativeClient&>(client).client(), request, launch, stream);
-}
+class NativeCudaCaller {
+ public:
+  explicit NativeCudaCaller(const NativeClient& client) : caller_(client.client()) {}
+
+  void Enqueue(const nb::tuple& request, std::uintptr_t stream) const {
+    const ForwardCall call = ToCall(request);
+    Run([&] { return caller_.Enqueue(call, std::bit_cast<void*>(stream)); });
+  }
+
+  void RaiseFailure() const { Check(caller_.TakeFailure()); }
+
+ private:
+  CudaCaller caller_;
+};
 
 }  // namespace
 }  // namespace expertd::python
@@ -118,14 +131,14 @@ NB_MODULE(_native, module) {
       .def("done", &NativeCall::Done)
       .def("cancel", &NativeCall::Cancel)
       .def("wait", &NativeCall::Wait);
-  nb::class_<OrderedCalls>(module, "OrderedCalls")
-      .def(nb::init())
-      .def("add", &AddOrderedCall)
-      .def("finish", &OrderedCalls::Finish);
   nb::class_<NativeClient>(module, "Client")
       .def(nb::init<string, std::int64_t, std::int64_t, string, string, string, string, string,
                     std::map<int, string>>())
       .def("describe", &NativeClient::Describe)
       .def("forward", &NativeClient::Forward)
       .def("submit", &NativeClient::Submit);
+  nb::class_<NativeCudaCaller>(module, "CudaCaller")
+      .def(nb::init<const NativeClient&>())
+      .def("enqueue", &NativeCudaCaller::Enqueue)
+      .def("check", &NativeCudaCaller::RaiseFailure);
 }

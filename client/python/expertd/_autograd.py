@@ -59,3 +59,28 @@ def refuse_backward(result: Tensor, sources: Sequence[Tensor]) -> None:
     # Gradients were enabled when the call began, even if they are not by the time of `wait`.
     with torch.inference_mode(False), torch.enable_grad():
         _NoBackward.apply(result, *sources)
+
+
+# A compiler traces the backward pass along with the forward one. This raises only when it runs.
+@torch.library.custom_op("expertd::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor) -> Tensor:
+    raise NotImplementedError(_NO_GRADIENTS)
+
+
+_refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
+
+
+def refuse_backward_of(op: Any) -> None:
+    """Makes a backward pass through a custom op raise."""
+
+    def note_inputs(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.sources = [
+            (value.shape, value.dtype) if getattr(value, "requires_grad", False) else None
+            for value in inputs
+        ]
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = _refuse_gradient(gradient)
+        return tuple(source and refusal.expand(source[0]).to(source[1]) for source in ctx.sources)
+
+    op.register_autograd(backward, setup_context=note_inputs)

@@ -53,6 +53,10 @@ class Kind(abc.ABC):
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
         """Moves `result`, from `make` or `adopt`, to the device of `like` or into `out`."""
 
+    def is_recorded(self, value: Any) -> bool:
+        """Whether a call on `value` is being compiled or captured, and so must not block."""
+        return False
+
     def gradient_sources(self, values: Iterable[Any], out: Any = None) -> Sequence[Any]:
         """Those of a call's inputs, and its `out`, that expect a gradient from its results."""
         return ()

@@ -7,10 +7,11 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from . import _native
+from . import _native, _requests
 from ._buffers import Kind
+from ._connection import Connection
 from ._errors import InvalidArgumentError
 from ._kinds import kind_of
 from ._model_info import ModelInfo, ServerInfo
@@ -19,11 +20,9 @@ from ._native import DType
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    import numpy.typing as npt
     import torch
 
-    Values: TypeAlias = torch.Tensor | npt.NDArray[Any]
-    OutputDType: TypeAlias = torch.dtype | npt.DTypeLike
+    from ._requests import OutputDType, Values
 
 T = TypeVar("T", bound="Values")
 
@@ -132,6 +131,7 @@ class Client:
             tls_server_name,
             {int(layer): digest for layer, digest in (digests or {}).items()},
         )
+        self._connection = Connection(self._native)
 
     def describe(self) -> ModelInfo:
         """What the servers hold. It succeeds if any is ready."""
@@ -159,18 +159,56 @@ class Client:
         The arguments are the fields of `expertd.v1.ForwardRequest`, which says how they combine.
         All leading dimensions count tokens. The result goes into `out`, if that is given. If
         an input requires a gradient, a backward pass through the result raises.
+
+        It can be compiled, and captured in a CUDA graph. After a replay, call `check`.
         """
         kind = kind_of("hidden_states", hidden_states)
         inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
-        sources = kind.gradient_sources((hidden_states, *inputs), out)
-        request = _request(
-            kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
-        )
-        self._native.forward(request)
-        output: T = kind.deliver(request[2][0], hidden_states, out)
-        if sources:
-            kind.refuse_backward(output, sources)
+        call = (layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out)
+        output: T
+        if kind.is_recorded(hidden_states):
+            from . import _torch_ops
+
+            output = _torch_ops.forward(self._connection, *call)
+        else:
+            output = _requests.forward(self._native, kind, *call)
         return output
+
+    def enqueue(
+        self,
+        layer: int,
+        hidden_states: torch.Tensor,
+        *,
+        router_input: torch.Tensor | None = None,
+        router_logits: torch.Tensor | None = None,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        hidden_scales: torch.Tensor | None = None,
+        routed_only: bool = False,
+        allow_partial: bool = False,
+        output_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        """Queues what `forward` does on the current CUDA stream, and returns without waiting.
+
+        A call that fails gives NaN, so call `check` before the result is used. With tensors on the
+        CPU it blocks and raises, as `forward` does.
+        """
+        from . import _torch_ops
+
+        inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
+        options = (routed_only, allow_partial, output_dtype)
+        return _torch_ops.enqueue(
+            self._connection, layer, hidden_states, inputs, *options, will_finish=False
+        )
+
+    def check(self) -> None:
+        """Raises the first failure among the queued and replayed calls that have run.
+
+        It does not wait, so synchronise the stream first. Until a failure has been raised, later
+        calls give NaN too.
+        """
+        for caller in tuple(self._connection.checked_callers):
+            caller.check()
 
     def submit(
         self,
@@ -192,7 +230,7 @@ class Client:
         kind = kind_of("hidden_states", hidden_states)
         inputs = (router_input, router_logits, topk_ids, topk_weights, hidden_scales)
         sources = kind.gradient_sources((hidden_states, *inputs), out)
-        request = _request(
+        request = _requests.host_request(
             kind, layer, hidden_states, inputs, routed_only, allow_partial, output_dtype, out
         )
         if return_routes:
@@ -215,37 +253,3 @@ def _milliseconds(name: str, seconds: float) -> int:
     if not seconds >= 0:
         raise InvalidArgumentError(f"{name}: expected 0 or more seconds, got {seconds}")
     return math.ceil(min(seconds, _LONGEST_SECONDS) * 1000)
-
-
-_INPUT_NAMES = ("router_input", "router_logits", "topk_ids", "topk_weights", "hidden_scales")
-
-
-def _request(
-    kind: Kind,
-    layer: int,
-    hidden_states: Values,
-    inputs: tuple[Values | None, ...],
-    routed_only: bool,
-    allow_partial: bool,
-    output_dtype: OutputDType | None,
-    out: Values | None,
-) -> _native.Request:
-    others = {}
-    for name, value in zip(_INPUT_NAMES, inputs):  # noqa: B905, since `strict` is slow.
-        if value is not None:
-            its_kind = kind_of(name, value)
-            others[name] = its_kind.read(name, value, hidden_states if its_kind is kind else None)
-    hidden = kind.read("hidden_states", hidden_states)
-    allow_partial = bool(allow_partial)
-
-    if out is None:
-        if output_dtype is None:
-            output_dtype = kind.usual_outputs[hidden_states.dtype][allow_partial]
-        output = kind.make(hidden_states, output_dtype)
-    elif kind_of("out", out) is not kind:
-        raise TypeError(f"out: expected the type of hidden_states, got {type(out).__name__}")
-    elif output_dtype is not None and output_dtype != out.dtype:
-        raise InvalidArgumentError(f"output_dtype is {output_dtype}, but out holds {out.dtype}")
-    else:
-        output = kind.adopt(out)
-    return layer, hidden, output, others, bool(routed_only), allow_partial, None

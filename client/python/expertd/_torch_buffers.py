@@ -27,7 +27,7 @@ def _pinned(name: str, like: torch.Tensor, dtype: torch.dtype, shape: Sequence[i
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def _refuse_tracing() -> None:
+def refuse_tracing() -> None:
     # A trace would record the allocation of the output, and nothing that fills it.
     fx_tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     if fx_tracer is not None or torch._C._is_tracing():
@@ -54,7 +54,7 @@ class Tensors(Kind):
 
     def make(self, like: torch.Tensor, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
         code = self.code_of("output_dtype", dtype)
-        _refuse_tracing()
+        refuse_tracing()
         if not like.is_cpu:
             host = _pinned("out", like, dtype, shape or like.shape)
         elif shape is None and dtype is like.dtype and like.is_contiguous():
@@ -66,7 +66,7 @@ class Tensors(Kind):
     def adopt(self, out: torch.Tensor) -> Buffer:
         if (out.requires_grad and _autograd.is_leaf_or_its_view(out)) or not out.is_contiguous():
             raise InvalidArgumentError("out: expected a contiguous tensor that needs no gradient")
-        _refuse_tracing()
+        refuse_tracing()
         # Autograd cannot see a write through the address, and may have saved the old values.
         torch.autograd.graph.increment_version(out)
         return self.read("out", out) if out.is_cpu else self.make(out, out.dtype)
@@ -79,6 +79,11 @@ class Tensors(Kind):
         else:
             out.detach().copy_(result, non_blocking=True)
         return out
+
+    def is_recorded(self, value: torch.Tensor) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return True
+        return value.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def gradient_sources(self, values: Iterable[Any], out: Any = None) -> Sequence[Any]:
         return _autograd.gradient_sources(values, out)

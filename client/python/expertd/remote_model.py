@@ -1,6 +1,7 @@
 """Loads a transformers model whose MoE blocks run on expertd servers."""
 
 import copy
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +75,11 @@ def _load(
             client = Client(client, fingerprint=identity.fingerprint, digests=identity.digests)
         layers = [block.layer for block in blocks.local_blocks(skeleton)]
         info = check_servers(client, identity, config.to_json_string(), layers)
+        if client is not target:  # A missing server fails a load quickly, but a pass waits for it.
+            pins = info.digests | identity.digests
+            client = Client(
+                str(target), connect_timeout=math.inf, fingerprint=info.fingerprint, digests=pins
+            )
 
         def prepare(model: Any) -> None:
             model.name_or_path = model.config.name_or_path = name

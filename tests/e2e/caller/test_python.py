@@ -2,14 +2,12 @@
 
 import concurrent.futures
 import contextlib
-import ctypes
 import gc
 import pickle
 import signal
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 import weakref
 from pathlib import Path
@@ -323,37 +321,6 @@ def test_arrays_need_no_torch_and_exit_is_quiet_with_calls_under_way(server):
     assert python(server, script) == "set()\n"
 
 
-def test_ordered_calls_run_in_their_turn_and_never_after_a_failure_or_the_end(client):
-    host_function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-    turns = []
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, host_function, ctypes.c_void_p)
-    def launch(_stream, function, argument):
-        turns.append(threading.Thread(target=function, args=[argument]))
-        return 0
-
-    def outputs_of(layers, turns_before_the_end):
-        calls, outputs = expertd._native.OrderedCalls(), np.zeros((len(layers), 1, 256), "float32")
-        for layer, out in zip(layers, outputs, strict=True):
-            buffers = [(a, None, expertd._native.DType.float32, a.shape) for a in (x, out)]
-            address = ctypes.cast(launch, ctypes.c_void_p).value
-            calls.add(client._native, (layer, *buffers, {}, False, False, None), address, 0)
-        for number in range(len(layers)):
-            if number == turns_before_the_end:
-                with pytest.raises(LookupError) if 9 in layers else contextlib.nullcontext():
-                    calls.finish()
-            turn = turns.pop(0)
-            turn.start()
-            turn.join()
-        return outputs
-
-    x = np.ones((1, 256), "float32")
-    nothing = np.zeros_like(x)
-    expected = [client.forward(layer, x) for layer in (0, 1)]
-    assert np.array_equal(outputs_of([0, 1, 2], 2), [*expected, nothing])
-    assert np.array_equal(outputs_of([0, 9, 1, 2], 3), [expected[0], *[nothing] * 3])
-
-
 def test_generated_stubs_import_beside_the_package(pb):
     assert pb.__name__ == "expertd.v1.expertd_pb2"
     assert expertd.v1.expertd_pb2 is pb
@@ -361,6 +328,7 @@ def test_generated_stubs_import_beside_the_package(pb):
 
 def test_the_benchmark_prints_a_row_for_each_kind_and_size(demo, device):
     flags = [f"--target={demo.target}", "--tokens=1,8", f"--kinds=numpy,{device}", "--seconds=0.05"]
+    flags += ["--routes", "--calls=2"]
     table = subprocess.check_output([sys.executable, ROOT / "bench/python_call.py", *flags])
     rows = [line.split(",") for line in table.decode().splitlines()[1:]]
     assert [row[:2] for row in rows] == [[k, t] for t in "18" for k in ["numpy", device]]

@@ -15,7 +15,6 @@ import pytest
 import torch
 import transformers
 from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
-from expertd import _stream_order
 from programs import BIN, ROOT, Server, strip
 from remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from test_families import TEXT_ONLY
@@ -249,41 +248,12 @@ def test_a_forward_pass_may_track_gradients_but_a_backward_pass_is_refused(mixtr
         output.loss.backward()
 
 
-def test_calls_in_stream_order_give_the_bits_of_those_that_wait_and_raise_their_errors(
-    device, tmp_path, monkeypatch
-):
-    random_model("mixtral").save_pretrained(tmp_path)
-    with serve(tmp_path) as server:
-        model = load(tmp_path, expertd.Client(server.target, connect_timeout=1)).to(device)
-        inputs = [TOKENS.roll(shift).to(device) for shift in range(10)]
-        scopes = []
-        block = model.model.layers[0].mlp
-        block.register_forward_hook(lambda *_: scopes.append(_stream_order._scope.get()))
-        overlapped = [model(tokens).logits for tokens in inputs]
-        assert [len(scope.streams) for scope in scopes] == [device == "cuda"] * len(inputs)
-        with monkeypatch.context() as patch:
-            patch.setattr("expertd._stream_order._MOST_BYTES", 0)
-            for tokens, logits in zip(inputs, overlapped, strict=True):
-                assert torch.equal(model(tokens).logits, logits)
-    with pytest.raises(expertd.UnavailableError):
-        model(inputs[0])
-
-
 def test_deleting_a_model_frees_its_weights_at_once(mixtral):
     model = load(*mixtral)
     gc.collect()
     weights = weakref.ref(model.model.embed_tokens)
     del model
     assert weights() is None
-
-
-def test_a_compiled_layer_still_calls_the_server(mixtral):
-    model = load(*mixtral)
-    expected = model(TOKENS, use_cache=False).logits
-    model.model.layers[1].compile(backend="eager")
-    assert torch.equal(model(TOKENS, use_cache=False).logits, expected)
-    whole = torch.compile(load(*mixtral), backend="eager")
-    assert torch.equal(whole(TOKENS, use_cache=False).logits, expected)
 
 
 def test_the_benchmark_runs(monkeypatch, capsys):

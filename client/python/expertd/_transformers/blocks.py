@@ -1,13 +1,15 @@
 """The modules that stand in for a transformers model's MoE blocks."""
 
+import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _stream_order
+from .. import _torch_calls, _torch_ops
 from .._client import Client
 from .methods import override
 
@@ -17,7 +19,16 @@ _RETURN_A_PAIR = {"gpt_oss", "llama4"}
 _REPLACED = "_expertd_replaced"
 
 
-class RemoteBlock(nn.Module):
+class _DecoderPass(threading.local):
+    """While one is open, blocks only queue their calls, and it waits for them at its end."""
+
+    is_open = False
+
+
+_decoder_pass = _DecoderPass()
+
+
+class _RemoteModule(nn.Module):
     def __init__(self, client: Client, layer: int) -> None:
         super().__init__()
         self.client = client
@@ -26,21 +37,28 @@ class RemoteBlock(nn.Module):
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, hidden_states: Tensor, router_input: Tensor | None = None) -> Any:
-        return _stream_order.forward(self.client, self.layer, hidden_states, router_input)
+    def call_servers(self, hidden_states: Tensor, router_input: Tensor | None = None) -> Tensor:
+        connection = self.client._connection
+        inputs = (router_input, None, None, None, None)
+        output = _torch_ops.enqueue(connection, self.layer, hidden_states, inputs, will_finish=True)
+        return output if _decoder_pass.is_open else _torch_ops.finish(connection, output)
 
 
-class RemotePairBlock(RemoteBlock):
+class RemoteBlock(_RemoteModule):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.call_servers(hidden_states)
+
+
+class RemotePairBlock(_RemoteModule):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
-        return super().forward(hidden_states), None
+        return self.call_servers(hidden_states), None
 
 
-class RemoteExperts(RemoteBlock):
+class RemoteExperts(_RemoteModule):
     """For a layer that calls `router` and then `experts` itself, as gemma4's does."""
 
     def forward(self, hidden_states: Tensor, router_input: Tensor, _weights: None) -> Any:
-        return super().forward(hidden_states, router_input)
+        return self.call_servers(hidden_states, router_input)
 
 
 class DeferredRouter(nn.Module):
@@ -94,14 +112,29 @@ def make_remote(model: Any, client: Client, family: str) -> None:
                 setattr(owner, name, experts.forward)
             else:
                 setattr(owner, name, block(client, layer))
-    override(model.get_decoder(), "forward", _forward_in_a_scope)
+    override(model.get_decoder(), "forward", functools.partial(_run_decoder, client))
     for entry in (model, model.get_decoder()):
         entry.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
 
 
-def _forward_in_a_scope(_: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _stream_order.Scope():
-        return forward(*args, **kwargs)
+def _run_decoder(
+    client: Client, _: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Decoding is bound by Python, so a wait in each block would add its whole round trip."""
+    was_open, _decoder_pass.is_open = _decoder_pass.is_open, True
+    try:
+        output = forward(*args, **kwargs)
+    except BaseException:
+        if not torch.compiler.is_dynamo_compiling():
+            _torch_calls.finish(client._connection)  # Or the next pass would get this one's error.
+        raise
+    finally:
+        _decoder_pass.is_open = was_open
+    hidden_states = _torch_ops.finish(client._connection, output[0])
+    if isinstance(output, tuple):
+        return (hidden_states, *output[1:])
+    output["last_hidden_state"] = hidden_states
+    return output
 
 
 def _refuse_router_logits(model: Any, _: object, kwargs: dict[str, Any]) -> None:

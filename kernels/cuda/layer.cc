@@ -130,9 +130,8 @@ class LayerLauncher {
           params_.tokens, chain_);
       LaunchRouter(params_, r, workspace_.inverse_rms, chain_);
     }
-    if (params_.regime == Regime::kFew) return;
-    LaunchTopK(params_, chain_);
-    LaunchSort(params_, chain_);
+    if (!params_.polls_logits()) LaunchTopK(params_, chain_);
+    if (params_.regime != Regime::kFew) LaunchSort(params_, chain_);
   }
 
   void ProjectIn() {

@@ -8,10 +8,10 @@ BatchParams ParamsFor(const LayerWeights& weights, const Workspace& workspace, c
   const RouterLayout router_layout(spec);
   const int tokens = batch.tokens();
   const int slots = tokens * batch.kind.top_k;
-  // The router chooses distinct experts, so none then gets more rows than one token tile holds.
-  const bool few = batch.kind.given == Given::kNothing && tokens <= kFewTokens &&
-                   slots <= kFewSlots && spec.num_experts <= kFewExperts &&
-                   tokens * router_layout.rows <= kFewLogits;
+  const bool router_runs = batch.kind.given == Given::kNothing;
+  const bool few_logits =
+      spec.num_experts <= kFewExperts && tokens * router_layout.rows <= kFewLogits;
+  const bool few = tokens <= kFewTokens && slots <= kFewSlots && (few_logits || !router_runs);
   const TileShapes& tiles = weights.gemms[Gemm::kUp].format.tile_shapes;
   const Regime regime = few ? Regime::kFew : tiles.RegimeFor(slots, spec.num_experts);
   BatchParams params = {.spec = spec,
@@ -22,13 +22,14 @@ BatchParams ParamsFor(const LayerWeights& weights, const Workspace& workspace, c
                         .regime = regime,
                         .tile_tokens = tiles[regime].cluster_tokens(),
                         .plan = workspace.plan,
-                        .logits = few ? workspace.plan.few_logits : workspace.logits,
+                        .logits = workspace.logits,
                         .routes = routes,
                         .router = weights.router,
                         .router_bias = weights[Role::kRouterBias],
                         .selection_bias = weights[Role::kSelectionBias],
                         .expert_scales = weights[Role::kExpertScales],
                         .output_gain = weights[Role::kOutputGain]};
+  if (params.polls_logits()) params.logits = workspace.plan.few_logits;
   params.spec.router.logit_scale *= weights.router_scale;
   return params;
 }

@@ -80,6 +80,36 @@ TEST_P(Invariance, NoExpertsLoadIsSpecial) {
   }
 }
 
+// Repeated ids can give one expert several token tiles, however few the tokens.
+TEST_P(Invariance, ACallersRoutesHaveTheSameBitsInAFewTokensAndInMany) {
+  constexpr int kTokens = 40;
+  constexpr int kWidth = kBlockedSpec.hidden_size;
+  for (const Format format : Bf16LayerFormats()) {
+    LayerSpec spec = kBlockedSpec;
+    spec.shared_width = 96;
+    spec.weight_on_input = format == Format::kBf16;
+    LoadedLayer layer(NewBackend(), spec, 400, format);
+    const std::vector<float> x = RandomTokens(spec, kTokens, 2);
+    for (const int top_k : {1, 5, 16}) {
+      for (const int experts : {1, 3, spec.num_experts}) {
+        const auto run = [&](int tokens) {
+          Form form = {.top_k = top_k};
+          for (int slot = 0; slot < tokens * top_k; ++slot) {
+            form.ids.push_back(slot % 7 == 0 ? kNoExpert : slot * 5 % experts);
+            form.weights.push_back(static_cast<float>(slot % 11) / 8);
+          }
+          return layer.Run(RowsOf(x, kWidth, 0, tokens), form).output;
+        };
+        const std::vector<float> all = run(kTokens);
+        for (const int tokens : {1, 2, 4, 9, 16}) {
+          ASSERT_TRUE(SameBits(run(tokens), RowsOf(all, kWidth, 0, tokens)))
+              << tokens << " x " << top_k << " on " << experts << " in " << FormatName(format);
+        }
+      }
+    }
+  }
+}
+
 // These sizes pass through every tile of the router, and both ways to make a plan.
 TEST_P(Invariance, EveryRouterTileGivesTheSameRoutes) {
   for (const DType router_type : {DType::kBF16, DType::kF32}) {

@@ -12,7 +12,7 @@ enum class Regime : std::uint8_t {
   kCluster,  // Wide, with two CTAs that split the tokens and share one multicast of the weights.
 };
 
-// The limits of Regime::kFew.
+// The limits of Regime::kFew. Those on experts and logits hold only if the router runs.
 inline constexpr int kFewTokens = 16;
 inline constexpr int kFewExperts = 512;
 inline constexpr int kFewSlots = 256;

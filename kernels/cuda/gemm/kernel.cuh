@@ -50,6 +50,7 @@ struct GemmCta {
   static constexpr int kConsumerThreads = kTile.consumers * kWarpgroupSize;
   static constexpr int kThreads = kWarpgroupSize + kConsumerThreads;
   static_assert(kTile.tokens >= kFewTokens, "the plan has room for no smaller token tiles");
+  static_assert(!kFew || kTile.tokens == kFewTokens, "CtaPlan cuts token tiles of this size");
   static_assert(!kWide || kWarpgroupSize * kWideProducerRegisters +
                                   kConsumerThreads * kWideConsumerRegisters <=
                               kRegistersPerSm,

@@ -12,6 +12,11 @@ namespace expertd::gpu {
 
 // A pointer to something that the layer lacks is null.
 struct BatchParams {
+  // Whether the GEMM kernel chooses the routes too, with no top-k kernel ahead of it.
+  constexpr bool polls_logits() const {
+    return regime == Regime::kFew && kind.given == Given::kNothing;
+  }
+
   LayerSpec spec;
   RouterLayout router_layout;
   BatchKind kind;

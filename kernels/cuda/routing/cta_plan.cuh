@@ -1,7 +1,8 @@
 // The plan of a few tokens, which every CTA of the GEMM kernel makes for itself while the
-// router's kernel is still ending. That spares a launch, and several trips to L2.
+// kernel before it is still ending. That spares launches, and several trips to L2.
 #pragma once
 
+#include "kernels/cuda/arch/sm90/dependent_launch.cuh"
 #include "kernels/cuda/routing/top_k.cuh"
 
 namespace expertd::gpu {
@@ -17,15 +18,10 @@ class CtaPlan {
   __device__ void Make(const BatchParams& params, int thread) {
     static_assert(kThreads >= kFewSlots && kThreads >= kSeenWords,
                   "a thread has a slot and a word");
-    if (thread < kSeenWords) seen_[thread] = 0;
-    keys_[thread % kFewSlots] = kUnusedKey;
-    PrefetchRouterParameters(params, thread);
-    AwaitLogits<kThreads>(params, thread);
-    SyncNamedBarrier<kThreads>();
-#pragma unroll 1
-    for (int token = Uniform(thread / kWarpSize); token < params.tokens;
-         token += kThreads / kWarpSize) {
-      Choose(params, token);
+    if (params.polls_logits()) {
+      ChooseRoutes<kThreads>(params, thread);
+    } else if (thread < kFewSlots) {
+      ReadRoute(params, thread);
     }
     SyncNamedBarrier<kThreads>();
     if (thread < params.tokens * params.kind.top_k) Place(params, thread);
@@ -39,9 +35,33 @@ class CtaPlan {
  private:
   static constexpr int kSeenWords = kMaxExperts / 32;
 
-  // A slot's key is twice its expert, plus 1 in exactly one of that expert's slots. So the odd keys
-  // count the experts that are in use, each of which has one token tile.
+  // A slot's key is twice its expert, plus 1 in one of that expert's slots for each of its token
+  // tiles. So the odd keys count the tiles. Only a caller's repeated ids can fill a second one.
   static constexpr int kUnusedKey = 2 * kMaxExperts;
+
+  // From the top-k kernel, which has ranked each expert's slots.
+  __device__ void ReadRoute(const BatchParams& params, int slot) {
+    keys_[slot] = kUnusedKey;
+    if (slot >= params.tokens * params.kind.top_k) return;
+    AwaitPreviousKernel();
+    const auto [expert, rank] = params.plan.placements[slot];
+    weights_[slot] = params.plan.weights[slot];
+    if (expert != kNoExpert) keys_[slot] = 2 * expert + (rank % kFewTokens == 0);
+  }
+
+  template <int kThreads>
+  __device__ void ChooseRoutes(const BatchParams& params, int thread) {
+    if (thread < kSeenWords) seen_[thread] = 0;
+    keys_[thread % kFewSlots] = kUnusedKey;
+    PrefetchRouterParameters(params, thread);
+    AwaitLogits<kThreads>(params, thread);
+    SyncNamedBarrier<kThreads>();
+#pragma unroll 1
+    for (int token = Uniform(thread / kWarpSize); token < params.tokens;
+         token += kThreads / kWarpSize) {
+      Choose(params, token);
+    }
+  }
 
   // A thread polls four logits at a time: see Plan::few_logits.
   template <int kThreads>
@@ -96,14 +116,14 @@ class CtaPlan {
     const int row = expert == kMaxExperts ? -1 : record.first_row + rank;
     if (slot == 0) num_tiles = all_tiles;
     if (row >= 0) {
-      if (rank == 0) token_tiles[record.first_token_tile] = record;
+      if (rank % kFewTokens == 0) token_tiles[record.first_token_tile + rank / kFewTokens] = record;
       token_of_row[row] = slot / params.kind.top_k;
       weight_of_row[row] = weights_[slot];
     }
     if (!Reports()) return;
     params.plan.row_of_slot[slot] = row;
     if (row < 0) return;
-    params.plan.weights[slot] = weights_[slot];
+    if (params.polls_logits()) params.plan.weights[slot] = weights_[slot];
     if (params.routes.rows_of_expert != nullptr) params.routes.rows_of_expert[expert] = record.rows;
   }
 

@@ -19,7 +19,7 @@ void LaunchRouter(const BatchParams& params, const Matrix& input, const float* i
                   LaunchChain& chain);
 
 // From the logits, or the caller's routes, to the plan: first each token's top K, and then the sort
-// by expert. Regime::kFew needs neither.
+// by expert. In Regime::kFew the GEMM kernel sorts, and it follows the router without a top-k.
 void LaunchTopK(const BatchParams& params, LaunchChain& chain);
 void LaunchSort(const BatchParams& params, LaunchChain& chain);
 

@@ -154,7 +154,7 @@ __device__ void ClearCounters(const BatchParams& params) {
   clear(plan.routed_progress, most_tiles);
   clear(plan.shared_progress, CeilDiv(params.tokens, kFewTokens));
   clear(plan.work_counters, kMaxGemmLaunches, kCounterStride);
-  if (params.regime == Regime::kFew) {
+  if (params.polls_logits()) {
     clear(plan.few_logits, params.tokens * params.router_layout.rows);
   } else {
     clear(plan.slots_of_expert, params.held.count, kCounterStride);

@@ -236,3 +236,34 @@ def test_quantised_experts_for_multi_token_prediction_are_left_alone(config, tmp
         for folder in (quantized, strip(quantized, tmp_path / "stripped")):
             remote = expertd.from_pretrained(folder, server.target, dtype=torch.float32)
             check_logits(remote, load_oracle(exact))
+
+
+def transform(kind, *locations, **scheme):
+    steps = [{"targets": ["re:.*self_attn$"], "location": location} for location in locations]
+    schemes = {"R": {"type": kind, "apply": steps, **scheme}}
+    return {"quant_method": "compressed-tensors", "transform_config": {"config_groups": schemes}}
+
+
+def test_a_transform_is_refused_unless_it_is_folded_in_or_cancels(fp8_attention, tmp_path):
+    exact, _, target = fp8_attention
+    expected = load(exact, target)(TOKENS).logits
+    whole = shutil.copytree(exact, tmp_path / "whole")
+    folders = (whole, strip(whole, tmp_path / "stripped"))
+    for config, location in [
+        (transform("hadamard", "q_attn"), "q_attn"),
+        (transform("random-matrix", "k_cache", "q_attn"), "k_cache"),
+        (transform("hadamard", "q_attn", "k_cache", requires_grad=True), "q_attn"),
+        (transform("hadamard", "weight_input", "input"), "input"),
+        (transform("hadamard", "weight_output", "output"), "output"),
+    ]:
+        for folder in folders:
+            edit_config(folder, quantization_config=config)
+            with pytest.raises(ValueError, match=f"transform_config.*location '{location}'"):
+                expertd.from_pretrained(folder, target)
+
+    edit_config(whole, quantization_config=transform("random-matrix", "weight_input"))
+    assert torch.equal(load(whole, target)(TOKENS).logits, expected)
+    edit_config(whole, quantization_config=transform("hadamard", "q_attn", "k_cache"))
+    matrix = {"model.layers.0.self_attn.R_q_attn.weight": torch.ones(80, 80)}
+    edit_tensors(whole, lambda tensors: tensors.update(matrix))
+    assert torch.equal(load(whole, target)(TOKENS).logits, expected)

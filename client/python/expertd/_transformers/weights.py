@@ -22,6 +22,7 @@ from .._dequantize import (
     dequantized,
     merely_cast,
 )
+from . import rotations
 from .blocks import block_paths
 
 _PLAIN_DTYPES = {
@@ -86,6 +87,9 @@ def caller_weights(
             _refuse_moe_tensor(name, files)
 
     declared = _declared_quantization(files)
+    rotations.refuse_online_transforms(declared)
+    if declared.get("transform_config"):
+        tensors = {n: t for n, t in tensors.items() if not rotations.ATTENTION_TENSOR.search(n)}
     try:
         return CallerWeights(_decode(tensors, lambda name: places.get(place_of(name)), declared))
     except UnknownFormatError as error:

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,19 +118,24 @@ def check_servers(
     return info
 
 
+def options_by_key(options: Iterable[str]) -> dict[str, str]:
+    """From a list of "key=value", such as `ModelInfo.options`."""
+    return dict(option.split("=", 1) for option in options)
+
+
 def _check_options(config_json: str, info: ModelInfo) -> None:
     refusal = "the servers run the checkpoint's own MoE blocks"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(config_json)
         try:
-            options = _checkpoint.options(folder)
+            options = options_by_key(_checkpoint.options(folder))
         except ValueError as error:
             reason = str(error).removeprefix(f"{folder}/{CONFIG}: ")
             raise ValueError(f"{refusal}, and would refuse the caller's config: {reason}") from None
-    served = dict(option.split("=", 1) for option in info.options)
+    served = options_by_key(info.options)
     if not served:
         raise ValueError(f"expertd {info.version} is too old for this client; upgrade the servers")
-    for key, value in (option.split("=", 1) for option in options):
+    for key, value in options.items():
         # A caller may use fewer layers than the checkpoint has.
         if key != "moe_layers" and value != served.get(key):
             raise ValueError(

@@ -10,6 +10,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import _checkpoint
 from .._checkpoint_files import CONFIG
+from .._identity import options_by_key
 
 # Families that transformers implements under another name.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
@@ -39,7 +40,7 @@ def take_config(folder: Path, hub_options: dict[str, Any], kwargs: dict[str, Any
 
 def _count_pruned_experts(config: Any, saved: Any, folder: Path) -> None:
     """llm-compressor leaves the number of experts as it was, and records the real one apart."""
-    options = dict(option.split("=", 1) for option in _checkpoint.options(str(folder)))
+    options = options_by_key(_checkpoint.options(str(folder)))
     for key in _EXPERT_COUNT_KEYS:
         if getattr(saved, key, None) and getattr(config, key, None) == getattr(saved, key):
             setattr(config, key, int(options["num_experts"]))

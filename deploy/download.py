@@ -1,4 +1,4 @@
-"""Downloads one commit of a Hugging Face checkpoint into a folder, and marks it complete."""
+"""Downloads the files of a Hugging Face checkpoint that a server reads, and prints their folder."""
 
 import argparse
 import re
@@ -8,36 +8,50 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="such as Qwen/Qwen3-30B-A3B")
-    parser.add_argument("revision", help="a full commit hash")
-    parser.add_argument("folder", type=Path)
-    flags = parser.parse_args()
-    if not re.fullmatch(r"[0-9a-f]{40}", flags.revision):
-        sys.exit(f"the revision must be a commit hash of 40 digits, not '{flags.revision}'")
+def download(model: str, revision: str | None, folder: Path | None) -> str:
+    """With no folder, the files go into the Hugging Face cache."""
+    try:
+        return snapshot_download(
+            model,
+            revision=revision,
+            local_dir=folder,
+            # The configs of a quantiser and of an adapter bear on the weights too.
+            allow_patterns=["*config.json", "*.safetensors", "*.safetensors.index.json"],
+            # Some repositories hold the weights a second time, in their publisher's own layout.
+            ignore_patterns=["*/*", "consolidated*"],
+        )
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot download {model} from the Hugging Face Hub: {error}")
+
+
+def fill_volume(model: str, revision: str, folder: Path) -> None:
+    """Puts one commit in `folder`, and marks it complete."""
+    if not re.fullmatch(r"[0-9a-f]{40}", revision):
+        sys.exit(f"the revision must be a commit hash of 40 digits, not '{revision}'")
 
     # Claimed before the first byte, so that two checkpoints' files never mix.
-    wanted = f"{flags.model}@{flags.revision}"
-    claim = flags.folder / ".checkpoint"
-    has_files = any(flags.folder.glob("*.safetensors")) or (flags.folder / "config.json").exists()
+    wanted = f"{model}@{revision}"
+    claim = folder / ".checkpoint"
+    has_files = any(folder.glob("*.safetensors")) or (folder / "config.json").exists()
     if has_files:
         held = claim.read_text() if claim.exists() else "another checkpoint"
         if held != wanted:
-            sys.exit(f"{flags.folder} holds {held}; {wanted} needs a volume of its own")
+            sys.exit(f"{folder} holds {held}; {wanted} needs a volume of its own")
     else:
         claim.write_text(wanted)
+    download(model, revision, folder)
+    (folder / ".complete").touch()
 
-    snapshot_download(
-        flags.model,
-        revision=flags.revision,
-        local_dir=flags.folder,
-        # The configs of a quantiser and of an adapter bear on the weights too.
-        allow_patterns=["*config.json", "*.safetensors", "*.safetensors.index.json"],
-        # Some repositories hold the weights a second time, in their publisher's own layout.
-        ignore_patterns=["*/*", "consolidated*"],
-    )
-    (flags.folder / ".complete").touch()
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="such as Qwen/Qwen3-30B-A3B")
+    parser.add_argument("revision", nargs="?", help="with a folder, a full commit hash")
+    parser.add_argument("folder", nargs="?", type=Path, help="by default, the Hugging Face cache")
+    flags = parser.parse_args()
+    if flags.folder:
+        fill_volume(flags.model, flags.revision, flags.folder)
+    print(flags.folder or download(flags.model, flags.revision, None))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,15 @@ install_python_tools() {
   cp "$wanted" "$venv/requirements.txt"
 }
 
+# Puts Hugging Face's client in $tools/hub.
+install_hub_client() {
+  [[ -x $tools/hub/bin/hf ]] && return
+  install_packages python3-venv || return
+  echo "Installing huggingface_hub in $tools" >&2
+  /usr/bin/python3 -m venv "$tools/hub" &&
+    "$tools/hub/bin/pip" install --quiet huggingface_hub==2.10.0 >&2
+}
+
 # Sets up build/ to make the Python package too, for $venv.
 configure_with_python() {
   install_packages "${build_packages[@]}" python3-dev

@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/venv
+vllm_venv=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/vllm-venv
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/expertd/tools
 
 # GCC 16 and CMake 4.4 must be on the path already. nvcc needs the distribution's older g++.
@@ -63,6 +64,18 @@ install_hub_client() {
   echo "Installing huggingface_hub in $tools" >&2
   /usr/bin/python3 -m venv "$tools/hub" &&
     "$tools/hub/bin/pip" install --quiet huggingface_hub==2.10.0 >&2
+}
+
+# Makes $vllm_venv hold vLLM, which pins another torch than $venv's.
+install_vllm() {
+  local wanted=("$root"/tests/e2e/vllm/{requirements,excludes}.txt)
+  cat "${wanted[@]}" | cmp -s - "$vllm_venv/requirements.txt" && return
+  echo "Installing vLLM, several gigabytes, in $vllm_venv" >&2
+  /usr/bin/python3 -m venv --clear "$vllm_venv"
+  "$vllm_venv/bin/pip" install --quiet uv==0.14.1 >&2 # pip cannot leave out a dependency.
+  "$vllm_venv/bin/uv" pip install --quiet --no-cache --system-certs --python "$vllm_venv" \
+    --requirements "${wanted[0]}" --excludes "${wanted[1]}" >&2
+  cat "${wanted[@]}" >"$vllm_venv/requirements.txt"
 }
 
 # Sets up build/ to make the Python package too, for $venv.

@@ -1,0 +1,62 @@
+"""Each architecture, with remote experts, against transformers."""
+
+import pytest
+from checkpoints import VISION, load_oracle, random_model
+from engines import VOCABULARY, check_logprobs, engine, generate, large, save_model
+from remote_models import serve
+from test_formats import CASES, quantize_checkpoint
+from vllm.config import ModelConfig
+
+NO_LINEAR_ATTENTION = {"layer_types": ["full_attention"] * 2}  # cpu_kernels.py has none.
+# By model_type, with the keys that vLLM expects of a published config.
+ALWAYS = {
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY},
+    "glm4_moe": {"head_dim": 64},
+    "gpt_oss": {},
+    "granitemoe": {},
+    "llama4": {},
+    "mixtral": {},
+    "nemotron_h": {"layers_block_type": ["attention", "moe"]},
+    "qwen2_moe": {},
+    "qwen3_moe": {},
+}
+ON_REQUEST = {
+    "deepseek_v2": {},
+    "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+    "granitemoeshared": {},
+    "lfm2_moe": NO_LINEAR_ATTENTION,
+    "llama4_text": {},
+    "minimax_m2": {"rotary_dim": 128, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "olmoe": {},
+    "qwen3_5_moe": NO_LINEAR_ATTENTION,
+    "qwen3_5_moe_text": NO_LINEAR_ATTENTION,
+    "qwen3_next": NO_LINEAR_ATTENTION,
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+}
+
+
+@pytest.mark.parametrize("family", [*ALWAYS, *(pytest.param(f, marks=large) for f in ON_REQUEST)])
+def test_matches_transformers(family, tmp_path, monkeypatch):
+    # Or vLLM would insist on a layer of linear attention, and on a part for vision.
+    monkeypatch.setattr(ModelConfig, "is_hybrid", False)
+    monkeypatch.setitem(VISION, "gemma4", {"num_hidden_layers": 1, "intermediate_size": 32})
+    oracle = save_model(tmp_path, family, **(ALWAYS | ON_REQUEST)[family])
+    with serve(tmp_path) as server, engine(tmp_path, server) as llm:
+        check_logprobs(oracle, *generate(llm))
+
+
+@pytest.mark.parametrize("case", ["mxfp4", "tensor"])
+def test_a_quantised_checkpoint_matches_transformers(case, tmp_path):
+    family, pattern, quantize, config, _ = CASES[case]
+    if case == "tensor":
+        config = {"quant_method": "fp8", "activation_scheme": "static"}
+        # cpu_kernels.py has no product in FP8.
+        modules = [f"self_attn.{name}_proj" for name in "qkvo"]
+        config["ignored_layers"] = [f"model.layers.{i}.{name}" for i in (0, 1) for name in modules]
+    model = random_model(family, vocab_size=VOCABULARY)
+    exact, quantized = quantize_checkpoint(model, tmp_path, pattern, quantize, config)
+    with serve(quantized) as server, engine(quantized, server) as llm:
+        assert llm.model_config.quantization
+        check_logprobs(load_oracle(exact), *generate(llm))

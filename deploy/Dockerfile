@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build --file=deploy/Dockerfile --tag=expertd .
 #   docker build --file=deploy/Dockerfile --tag=expertd-download --target=download .
+#   docker build --file=deploy/Dockerfile --tag=expertd-vllm --target=vllm .
 
 FROM python:3.14-slim AS download
 RUN pip install --no-cache-dir huggingface_hub==2.10.0
@@ -19,6 +20,15 @@ RUN source scripts/common.sh && install_packages "${build_packages[@]}" python3-
 ENV PATH=/opt/cmake/bin:/usr/local/cuda/bin:$PATH
 COPY . .
 RUN source scripts/common.sh && configure -DEXPERTD_TESTS=OFF && scripts/bundle /opt/expertd
+
+# vLLM compiles kernels as it starts, so it keeps nvcc, and the older GCC that nvcc accepts.
+FROM build AS vllm
+RUN source scripts/common.sh && install_packages python3-dev && \
+    python3 -m venv /opt/vllm && /opt/vllm/bin/pip install --no-cache-dir '.[vllm]'
+ENV PATH=/opt/vllm/bin:$PATH CC=/usr/bin/gcc CXX=/usr/bin/g++ HOME=/tmp USER=vllm \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 65532:65532
+ENTRYPOINT ["vllm"]
 
 # The CUDA runtime is linked statically, and the container toolkit mounts the driver.
 FROM debian:trixie-slim

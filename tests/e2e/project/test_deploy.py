@@ -2,17 +2,20 @@
 
 import contextlib
 import importlib
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
 
+import expertd
 import grpc
 import pytest
 import yaml
 from checkpoints import random_model
 from cluster import api_server, arguments, issue_secrets, of_kind, render
+from expertd._vllm.options import client_options
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from programs import ROOT, Server, run
@@ -20,6 +23,7 @@ from tools import attempt, lacking, output
 
 DEPLOY = ROOT / "deploy"
 CALLER = yaml.safe_load((DEPLOY / "example/caller.yaml").read_text())
+VLLM = list(yaml.safe_load_all((DEPLOY / "example/vllm.yaml").read_text()))
 # With the two that the manual has its reader make: see `rendered`.
 RELEASES = [
     "base",
@@ -85,6 +89,10 @@ def flag_values(flags):
     return dict(flag.removeprefix("--").partition("=")[::2] for flag in flags)
 
 
+def on_this_host(flag):
+    return re.sub(r"=0\.0\.0\.0:\d+", "=127.0.0.1:0", flag).replace("=cuda", "=cpu")
+
+
 def selects(labels, resource):
     return labels.items() <= resource["metadata"]["labels"].items()
 
@@ -103,8 +111,8 @@ def test_the_api_server_accepts(name, rendered, dry_run):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_api_server_accepts_the_caller(dry_run):
-    result = dry_run([CALLER])
+def test_the_api_server_accepts_the_callers(dry_run):
+    result = dry_run([CALLER, *VLLM])
     assert result.returncode == 0, result.stderr
 
 
@@ -208,10 +216,7 @@ def test_the_server_runs_with_the_manifests_arguments(name, rendered, secret_fol
     with contextlib.ExitStack() as stack:
         targets = []
         for index in range(spec.get("replicas", 1)):
-            flags = [
-                re.sub(r"=0\.0\.0\.0:\d+", "=127.0.0.1:0", flag).replace("=cuda", "=cpu")
-                for flag in arguments(pod, secret_folders, checkpoint, index)
-            ]
+            flags = map(on_this_host, arguments(pod, secret_folders, checkpoint, index))
             server = stack.enter_context(Server(*flags))
             targets.append(server.target)
             with grpc.insecure_channel(re.search(r"health on (\S+)", server.log())[1]) as channel:
@@ -226,6 +231,24 @@ def test_the_server_runs_with_the_manifests_arguments(name, rendered, secret_fol
         call = [argument for argument in call if not argument.startswith(dropped)]
         result = run("expertctl", *call, f"--target={','.join(targets)}")
         assert result.returncode == 0, result.stderr
+
+
+def test_vllm_finds_its_release_and_is_let_in(rendered, secret_folders, checkpoint):
+    release, pod = rendered["example/v1"], workload(VLLM)["spec"]["template"]
+    assert selects(CALLER["metadata"]["labels"], pod)
+    assert selects(of_kind(VLLM, "Service")[0]["spec"]["selector"], pod)
+    assert not selects(of_kind(release, "Service")[0]["spec"]["selector"], pod)
+    model, tls, *_ = pod["spec"]["volumes"]
+    (claim,) = of_kind(release, "PersistentVolumeClaim")
+    assert model["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+    config = flag_values(pod["spec"]["containers"][0]["args"])["additional-config"]
+    config = config.replace('"/tls/', f'"{secret_folders[tls["secret"]["secretName"]]}/')
+    options = client_options(json.loads(config)["expertd"])
+    assert options["target"] == flag_values(CALLER["spec"]["containers"][0]["args"])["target"]
+    flags = arguments(workload(release)["spec"]["template"]["spec"], secret_folders, checkpoint)
+    with Server(*map(on_this_host, flags)) as server:
+        assert expertd.Client(**options | {"target": server.target}).describe().family == "mixtral"
 
 
 def download(resources, folder, **changes):

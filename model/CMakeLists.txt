@@ -11,6 +11,7 @@ add_library(expertd_checkpoint
   checkpoint/checkpoint.cc
   checkpoint/config.cc
   checkpoint/families.cc
+  checkpoint/families/table.cc
   checkpoint/formats/stored_format.cc
   checkpoint/locator.cc
   checkpoint/moe_layers.cc

@@ -11,7 +11,8 @@ namespace {
 
 // What model classes call the parts that hold the decoder layers. A name begins with any number of
 // these: none from AutoModel, and several from a multimodal model.
-constexpr std::array kWrappers = {"model.", "language_model.", "backbone.", "transformer."};
+constexpr std::array kWrappers = {"model.", "language_model.", "backbone.", "transformer.",
+                                  "thinker."};
 
 // Parts of a block that some families keep directly in the layer.
 constexpr std::array kLooseParts = {"experts.", "router.", "shared_mlp."};
@@ -25,7 +26,7 @@ bool Consume(std::string_view& text, std::string_view prefix) {
 std::optional<int> ConsumeLayer(std::string_view& name) {
   const auto consume = [&](const char* wrapper) { return Consume(name, wrapper); };
   while (std::ranges::any_of(kWrappers, consume)) continue;
-  if (!Consume(name, "layers.")) return std::nullopt;
+  if (!Consume(name, "layers.") && !Consume(name, "blocks.")) return std::nullopt;
   int layer = 0;
   const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), layer);
   name.remove_prefix(end - name.data());
@@ -33,11 +34,20 @@ std::optional<int> ConsumeLayer(std::string_view& name) {
   return layer;
 }
 
+std::string Renamed(const Renamings& renamings, std::string_view name) {
+  for (const auto& [own, usual] : renamings) {
+    if (Consume(name, own)) return usual + std::string(name);
+  }
+  return std::string(name);
+}
+
 }  // namespace
 
 std::optional<PlaceInBlock> PlaceOf(const Architecture& architecture, std::string_view tensor) {
   const std::optional<int> layer = ConsumeLayer(tensor);
   if (!layer || !std::ranges::binary_search(architecture.layers, *layer)) return std::nullopt;
+  const std::string renamed = Renamed(architecture.renamings, tensor);
+  tensor = renamed;
   // transformers renames some blocks to "mlp". Beside a block with no name, that is a dense one.
   const bool in_block = !architecture.block.empty() &&
                         (Consume(tensor, architecture.block) || Consume(tensor, "mlp."));

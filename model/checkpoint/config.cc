@@ -105,13 +105,29 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   }
 }
 
-bool Config::Has(const std::string& key) const {
-  return object_.contains(key) && !object_[key].is_null();
+const std::string& Config::OwnKey(const std::string& key) const {
+  const auto found = own_keys_.find(key);
+  return found == own_keys_.end() ? key : found->second;
 }
 
-bool Config::IsNull(const std::string& key) const {
-  return object_.contains(key) && object_[key].is_null();
+const Json& Config::At(const std::string& key) const {
+  static const Json null;
+  const auto found = object_.find(OwnKey(key));
+  return found == object_.end() ? null : *found;
 }
+
+std::string Config::FirstOf(const std::vector<std::string>& keys) const {
+  return *std::ranges::min_element(
+      keys, {}, [&](const std::string& key) { return std::pair(!Has(key), !IsNull(key)); });
+}
+
+bool Config::Has(const std::string& key) const { return !At(key).is_null(); }
+
+bool Config::IsNull(const std::string& key) const {
+  return object_.contains(OwnKey(key)) && !Has(key);
+}
+
+bool Config::IsList(const std::string& key) const { return At(key).is_array(); }
 
 std::vector<std::string> Config::Keys() const {
   std::vector<std::string> keys;
@@ -121,10 +137,11 @@ std::vector<std::string> Config::Keys() const {
 
 template <typename Value>
 Value Config::Get(const std::string& key, Value fallback) {
-  keys_read_.insert(key);
-  if (!Has(key) && !(refuses_nulls_ && IsNull(key))) return fallback;
-  const char* expected = Mismatch(object_[key], fallback);
-  if (expected == nullptr) return object_[key].get<Value>();
+  keys_read_.insert(OwnKey(key));
+  const bool is_bad_null = refuses_nulls_ && IsNull(key) && !nullable_keys_.contains(key);
+  if (!Has(key) && !is_bad_null) return fallback;
+  const char* expected = Mismatch(At(key), fallback);
+  if (expected == nullptr) return At(key).get<Value>();
   Refuse(key, expected);
   return fallback;
 }
@@ -140,7 +157,7 @@ template std::vector<std::string> Config::Get(const std::string&, std::vector<st
 template Json Config::Get(const std::string&, Json);
 
 float Config::GetLimit(const std::string& key, float fallback) {
-  const bool infinite = Has(key) && object_[key] == Json{{kFloatTag, "Infinity"}};
+  const bool infinite = Has(key) && At(key) == Json{{kFloatTag, "Infinity"}};
   return infinite ? std::numeric_limits<float>::max() : Get(key, fallback);
 }
 
@@ -154,17 +171,17 @@ void Config::RefuseLayerOverrides() {
 }
 
 void Config::Expect(const std::string& key, const Json& value) {
-  if (Has(key) && object_[key] != value) Refuse(key, value.dump() + ", as no other is implemented");
+  if (Has(key) && At(key) != value) Refuse(key, value.dump() + ", as no other is implemented");
 }
 
 void Config::Require(const std::string& key) {
-  if (!Has(key)) status_.Update(Invalid(key, " is required"));
+  if (!Has(key)) status_.Update(Invalid(OwnKey(key), " is required"));
 }
 
 void Config::Refuse(const std::string& key, const std::string& expected) {
-  const Json& value = object_[key];
+  const Json& value = At(key);
   status_.Update(
-      Invalid(key, " must be ", expected, ", got ",
+      Invalid(OwnKey(key), " must be ", expected, ", got ",
               value.is_primitive() ? value.dump() : absl::StrCat("this ", value.type_name())));
 }
 

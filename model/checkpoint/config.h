@@ -27,9 +27,17 @@ class Config {
 
   // From now on Get refuses a null, as transformers does for most keys.
   void RefuseNulls() { refuses_nulls_ = true; }
+  void AllowNulls(std::initializer_list<std::string> keys) { nullable_keys_.insert(keys); }
+
+  // From now on `key` stands for `own_key`, which is the one that errors name.
+  void Redirect(const std::string& key, const std::string& own_key) { own_keys_[key] = own_key; }
+
+  // The first of `keys` that has a value, or else the first that is null, or else the first.
+  std::string FirstOf(const std::vector<std::string>& keys) const;
 
   bool Has(const std::string& key) const;  // False for a null.
   bool IsNull(const std::string& key) const;
+  bool IsList(const std::string& key) const;
   std::vector<std::string> Keys() const;
 
   // Value is int (not negative), std::int64_t, float (finite), bool, std::string, a vector of
@@ -73,8 +81,13 @@ class Config {
   const absl::Status& status() const { return status_; }
 
  private:
+  const std::string& OwnKey(const std::string& key) const;
+  const nlohmann::json& At(const std::string& key) const;  // Null if it is absent.
+
   nlohmann::json object_;
+  std::map<std::string, std::string> own_keys_;
   bool refuses_nulls_ = false;
+  std::set<std::string> nullable_keys_;
   std::set<std::string> keys_read_;
   absl::Status status_;
 };

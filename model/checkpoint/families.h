@@ -1,7 +1,8 @@
-// The table of model families: how each one's config.json gives a LayerSpec.
+// How a model's config.json gives a LayerSpec, by the table in families/table.cc.
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,10 +13,15 @@ namespace expertd {
 
 // How a tensor that stacks all the experts' matrices holds them.
 enum class Stacking : std::uint8_t {
-  kRows,         // [E, outputs, inputs], with a gate's outputs before the up matrix's.
-  kColumns,      // [E, inputs, outputs], likewise.
-  kInterleaved,  // [E, inputs, outputs], with gate and up in turn.
+  kRows,          // [E, outputs, inputs], with a gate's outputs before the up matrix's.
+  kColumns,       // [E, inputs, outputs], likewise.
+  kInterleaved,   // [E, inputs, outputs], with gate and up in turn.
+  kConcatenated,  // [E * I, H], for the down matrices too.
 };
+
+// How some of a layer's tensors begin after "layers.<L>.", and how they are read instead. The first
+// that fits applies.
+using Renamings = std::vector<std::pair<std::string, std::string>>;
 
 struct Architecture {
   std::string family;
@@ -23,6 +29,7 @@ struct Architecture {
   std::vector<int> layers;  // The MoE ones, ascending; never empty.
   std::string block;        // What the block's tensors are called after "layers.<L>.".
   Stacking stacking = Stacking::kRows;
+  Renamings renamings;
   // Parts that config.json switches off, whose tensors a checkpoint may still hold.
   std::vector<Role> idle_roles;
 };

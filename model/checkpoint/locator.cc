@@ -53,9 +53,10 @@ std::vector<std::string> ExpertLabels(const BlockTensors& tensors, int num_exper
 }
 
 std::string PrefixOf(const Architecture& architecture, int layer, const BlockTensors& tensors) {
-  if (tensors.empty()) return absl::StrCat("model.layers.", layer, ".", architecture.block);
-  const auto& [name, tensor] = *tensors.begin();
-  return tensor.substr(0, tensor.size() - name.size());
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.ends_with(name)) return tensor.substr(0, tensor.size() - name.size());
+  }
+  return absl::StrCat("model.layers.", layer, ".", architecture.block);
 }
 
 class LayerLocator {
@@ -65,7 +66,8 @@ class LayerLocator {
       : architecture_(architecture),
         quantization_(quantization),
         layer_(layer),
-        block_{store, tensors, PrefixOf(architecture, layer, tensors), spec().num_experts},
+        block_{store, tensors, PrefixOf(architecture, layer, tensors), spec().num_experts,
+               architecture.stacking == Stacking::kConcatenated},
         expert_labels_(ExpertLabels(tensors, spec().num_experts)) {}
 
   absl::StatusOr<StoredMatrices> Locate() {
@@ -112,6 +114,7 @@ class LayerLocator {
   // Whether a stacked tensor is [E, inputs, outputs]. Tools differ on this, so its shape decides.
   // A square one follows the other stacked tensor, or else the family's published layout.
   bool IsTransposed(Role role) {
+    if (block_.concatenated) return role == Role::kDown;
     for (const Role witness : {role, Role::kDown, Role::kUp}) {
       const MatrixId id = {layer_, witness, 0};
       const TensorName name = NameOf(id);

@@ -34,10 +34,31 @@ int NumLayers(Config& config, int fallback) {
   return Limited(config, "num_hidden_layers", config.Get("num_hidden_layers", fallback));
 }
 
-int Step(Config& config, const char* key) {
-  const int step = config.Get(key, 1);
+int Step(Config& config, const char* key, int fallback = 1) {
+  const int step = config.Get(key, fallback);
   if (step == 0) config.Refuse(key, "at least 1");
   return std::max(step, 1);
+}
+
+// Every step-th layer that `mlp_only_layers` does not list.
+std::vector<int> UnlistedLayers(Config& config, int count, int step, const LayerList& fallback) {
+  const auto dense = config.GetNullable("mlp_only_layers", fallback);
+  return LayersWhere(NumLayers(config, count), [&](int layer) {
+    return (layer + 1) % step == 0 && !std::ranges::contains(dense, layer);
+  });
+}
+
+// The layers whose entry in the list at `key` satisfies `is_moe`.
+template <typename Entry, typename Predicate>
+std::vector<int> LayersByEntry(Config& config, int count, const char* key,
+                               const Predicate& is_moe) {
+  const auto entries = config.Get(key, std::vector<Entry>());
+  count = NumLayers(config, count);
+  if (std::ssize(entries) < count) {
+    config.Refuse(key, "as long as num_hidden_layers says");
+    return {};
+  }
+  return LayersWhere(count, [&](int layer) { return is_moe(layer, entries[layer]); });
 }
 
 }  // namespace
@@ -45,11 +66,7 @@ int Step(Config& config, const char* key) {
 std::vector<int> EveryLayer(Config& config, int count) { return LayersFrom(config, count, 0); }
 
 std::vector<int> SparseStep(Config& config, int count) {
-  const int step = Step(config, "decoder_sparse_step");
-  const auto dense = config.GetNullable("mlp_only_layers", LayerList());
-  return LayersWhere(NumLayers(config, count), [&](int layer) {
-    return (layer + 1) % step == 0 && !std::ranges::contains(dense, layer);
-  });
+  return UnlistedLayers(config, count, Step(config, "decoder_sparse_step"), {});
 }
 
 std::vector<int> ListedLayers(Config& config, int count) {
@@ -82,13 +99,38 @@ std::vector<int> LayersFrom(Config& config, int count, std::int64_t dense) {
 std::vector<int> SparseTypes(Config& config, int count, std::int64_t dense) {
   const char* key = "mlp_layer_types";
   if (!config.Has(key)) return LayersFrom(config, count, dense);
-  const auto kinds = config.Get(key, Kinds());
-  count = NumLayers(config, count);
-  if (std::ssize(kinds) < count) {
-    config.Refuse(key, "as long as num_hidden_layers says");
-    return {};
+  return LayersByEntry<std::string>(
+      config, count, key, [](int /*layer*/, const std::string& kind) { return kind == "sparse"; });
+}
+
+std::vector<int> SparseTypesOrFrequency(Config& config, int count, std::int64_t dense) {
+  const char* key = "moe_layer_freq";
+  if (config.Has("mlp_layer_types") || !config.Has(key)) return SparseTypes(config, count, dense);
+  if (config.IsList(key)) {
+    return LayersByEntry<int>(config, count, key,
+                              [&](int layer, int flag) { return layer >= dense && flag != 0; });
   }
-  return LayersWhere(count, [&](int layer) { return kinds[layer] == "sparse"; });
+  const int step = Step(config, key);
+  return LayersWhere(NumLayers(config, count),
+                     [&](int layer) { return layer >= dense && layer % step == 0; });
+}
+
+std::vector<int> FlintLayers(Config& config, int count) {
+  return UnlistedLayers(config, count, Step(config, "decoder_sparse_step"), {0, 1});
+}
+
+std::vector<int> Gemma4Layers(Config& config, int count) {
+  return config.Get("enable_moe_block", false) ? EveryLayer(config, count) : std::vector<int>();
+}
+
+std::vector<int> JambaLayers(Config& config, int count) {
+  const int period = Step(config, "expert_layer_period", 2);
+  const int offset = config.Get("expert_layer_offset", 1);
+  return LayersWhere(NumLayers(config, count), [&](int layer) { return layer % period == offset; });
+}
+
+std::vector<int> MiniMaxM3Layers(Config& config, int count) {
+  return SparseTypesOrFrequency(config, count, 0);
 }
 
 }  // namespace expertd

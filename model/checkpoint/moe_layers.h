@@ -28,4 +28,34 @@ std::vector<int> LayersFrom(Config& config, int count, std::int64_t dense);
 // Those that `mlp_layer_types` calls sparse, or with no such key, all but the first `dense`.
 std::vector<int> SparseTypes(Config& config, int count, std::int64_t dense);
 
+// As SparseTypes, but with no such key `moe_layer_freq` counts too: a step, or a flag for each
+// layer.
+std::vector<int> SparseTypesOrFrequency(Config& config, int count, std::int64_t dense);
+
+template <std::int64_t kDefault>
+std::vector<int> FirstKDense(Config& config, int count) {
+  return LayersFrom(config, count, config.Get("first_k_dense_replace", kDefault));
+}
+
+template <std::int64_t kDefault>
+std::vector<int> TypesOrFirstK(Config& config, int count) {
+  return SparseTypes(config, count, config.Get("first_k_dense_replace", kDefault));
+}
+
+template <int kDense>
+std::vector<int> TypesOrFixed(Config& config, int count) {
+  return SparseTypes(config, count, kDense);
+}
+
+template <std::int64_t kDefault>
+std::vector<int> TypesOrFirstKAndFrequency(Config& config, int count) {
+  return SparseTypesOrFrequency(config, count, config.Get("first_k_dense_replace", kDefault));
+}
+
+// The rules of single families.
+std::vector<int> FlintLayers(Config& config, int count);
+std::vector<int> Gemma4Layers(Config& config, int count);
+std::vector<int> JambaLayers(Config& config, int count);
+std::vector<int> MiniMaxM3Layers(Config& config, int count);
+
 }  // namespace expertd

@@ -10,13 +10,15 @@ std::vector<TensorName> NamesOf(Role role) {
   constexpr TensorName kGraniteIn = {"input_linear.weight", true};
   constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true};
   constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight"};
+  constexpr TensorName kSharedGateUp = {"shared_experts.gate_up_proj.weight", true};
   switch (role) {
     case Role::kGate:
       return {{"experts.$0.gate_proj.weight"},
               {"experts.$0.w1.weight"},
               kGateUp,
               kRepackedGateUp,
-              kGraniteIn};
+              kGraniteIn,
+              {"experts.gate_proj"}};
     case Role::kUp:
       return {{"experts.$0.up_proj.weight"},
               {"experts.$0.w3.weight"},
@@ -40,20 +42,27 @@ std::vector<TensorName> NamesOf(Role role) {
     case Role::kSharedGate:
       return {{"shared_expert.gate_proj.weight"},
               {"shared_experts.gate_proj.weight"},
+              {"shared_experts.w1.weight"},
+              kSharedGateUp,
               kGraniteSharedIn};
     case Role::kSharedUp:
-      return {
-          {"shared_expert.up_proj.weight"}, {"shared_experts.up_proj.weight"}, kGraniteSharedIn};
+      return {{"shared_expert.up_proj.weight"},
+              {"shared_experts.up_proj.weight"},
+              {"shared_experts.w3.weight"},
+              kSharedGateUp,
+              kGraniteSharedIn};
     case Role::kSharedDown:
       return {{"shared_expert.down_proj.weight"},
               {"shared_experts.down_proj.weight"},
+              {"shared_experts.w2.weight"},
               kGraniteSharedOut};
     case Role::kLatentIn:
       return {{"pre_expert_proj.weight"}, {"fc1_latent_proj.weight"}};
     case Role::kLatentOut:
       return {{"post_expert_proj.weight"}, {"fc2_latent_proj.weight"}};
     case Role::kRouter:
-      return {{"gate.weight"}, {"router.weight"}, {"router.layer.weight"}, {"router.proj.weight"}};
+      return {{"gate.weight"},        {"router.weight"},      {"router.layer.weight"},
+              {"router.proj.weight"}, {"router.gate.weight"}, {"gate.wg.weight"}};
     case Role::kRouterGain:
       return {{"router.scale"}};
     case Role::kRouterBias:

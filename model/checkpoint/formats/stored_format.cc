@@ -90,7 +90,9 @@ const std::string* MatrixTensors::Find(const Suffixes& suffixes) const {
 }
 
 Shape MatrixTensors::WithExperts(Shape shape) const {
-  if (stacked()) shape.insert(shape.begin(), block_.num_experts);
+  if (!stacked()) return shape;
+  if (!block_.concatenated || shape.empty()) shape.insert(shape.begin(), 1);
+  shape.front() *= block_.num_experts;
   return shape;
 }
 

@@ -27,6 +27,7 @@ class MatrixTensors {
     const BlockTensors& tensors;
     std::string prefix;  // Of the checkpoint's names, for those of missing tensors.
     int num_experts = 0;
+    bool concatenated = false;     // Whether stacked experts have no dimension of their own.
     std::set<std::string> opened;  // By the checkpoint's names.
   };
 

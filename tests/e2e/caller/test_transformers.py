@@ -14,7 +14,8 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from checkpoints import FAMILIES, edit_config, edit_tensors, load_oracle, random_model
+from checkpoints import edit_config, edit_tensors, load_oracle, random_model
+from families import FAMILIES
 from programs import BIN, ROOT, Server, strip
 from remote_models import TOKENS, WITH_ATTENTION, check_logits, load, serve
 from test_families import TEXT_ONLY

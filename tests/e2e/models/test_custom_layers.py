@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from checkpoints import EXPERTS, HIDDEN, TOP_K, WIDTH, random_tokens
+from checkpoints import random_tokens
+from families import EXPERTS, HIDDEN, TOP_K, WIDTH
 from oracle import check_checkpoint, worst_row
 from programs import Server
 from safetensors.torch import save_file

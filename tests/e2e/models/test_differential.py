@@ -8,8 +8,9 @@ import random
 import pytest
 import torch
 import transformers
-from checkpoints import FAMILIES, auto_class, moe_block, moe_layers, random_model, random_tokens
+from checkpoints import auto_class, moe_block, moe_layers, random_model, random_tokens
 from edits import EDITS, LAYOUTS, Checkpoint
+from families import FAMILIES
 from oracle import check_block, served_layers
 from programs import Server
 

@@ -3,16 +3,18 @@
 import pytest
 import torch
 from checkpoints import (
-    FAMILIES,
     edit_config,
     edit_tensors,
     load_oracle,
     moe_block,
+    moe_layers,
     random_model,
     random_tokens,
 )
-from oracle import check_checkpoint, worst_row
+from families import FAMILIES, OTHER_FAMILIES
+from oracle import check_block, check_checkpoint, served_layers, worst_row
 from programs import Server
+from remote_models import check_logits, load
 
 TEXT_ONLY = ["gemma4_text", "llama4_text", "qwen3_5_moe_text"]
 
@@ -26,6 +28,20 @@ def test_a_family_agrees_with_transformers(family, device, tmp_path):
     random_model(family).save_pretrained(tmp_path, max_shard_size="300KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert check_saved(tmp_path, device)["family"] == family.removesuffix("_text")
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_another_family_agrees_on_the_server_and_as_a_whole(family, device, tmp_path):
+    random_model(family).save_pretrained(tmp_path)
+    local = load_oracle(tmp_path)
+    with Server(f"--model={tmp_path}", f"--device={device}") as server, torch.no_grad():
+        assert server.describe()["family"] == family
+        assert served_layers(server) == moe_layers(local)
+        for layer in moe_layers(local):
+            check_block(server, layer, moe_block(local, layer), random_tokens(40))
+        remote = load(tmp_path, server.target)
+        assert type(remote) is type(local)
+        check_logits(*(getattr(model, "thinker", model) for model in (remote, local)))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import WIDTH, edit_config, edit_tensors, load_oracle, moe_block, random_model
+from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, random_model
+from families import WIDTH
 from oracle import check_checkpoint
 from programs import Server
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors

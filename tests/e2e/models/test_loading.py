@@ -13,16 +13,9 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from checkpoints import (
-    EXPERTS,
-    edit_config,
-    edit_tensors,
-    load_oracle,
-    moe_block,
-    moe_layers,
-    random_model,
-)
+from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, moe_layers, random_model
 from edits import LAYOUTS, Checkpoint
+from families import EXPERTS
 from oracle import check_checkpoint, served_layers
 from programs import ANY_PORTS, BIN, Server
 

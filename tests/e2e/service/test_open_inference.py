@@ -13,7 +13,8 @@ import pytest
 import tools
 import torch
 import tritonclient.grpc as triton
-from checkpoints import HIDDEN, random_model, random_tokens
+from checkpoints import random_model, random_tokens
+from families import HIDDEN
 from programs import Server, eventually, peak_bytes
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype

@@ -1,119 +1,18 @@
 """Tiny random checkpoints, saved by transformers in the layouts that are published."""
 
+import copy
 import json
 import re
 
 import torch
 import transformers
+from families import HIDDEN, tiny_config
 from safetensors.torch import load_file, save_file
-
-HIDDEN, WIDTH, EXPERTS, TOP_K = 160, 96, 12, 3
-
-COMMON = {
-    "vocab_size": 32,
-    "hidden_size": HIDDEN,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": TOP_K,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-MIXTRAL = {"intermediate_size": WIDTH, "num_local_experts": EXPERTS}
-QWEN = {"intermediate_size": 32, "moe_intermediate_size": WIDTH, "num_experts": EXPERTS}
-GATED_SHARED = {"shared_expert_intermediate_size": 224}
-GROUPED = {
-    "intermediate_size": 32,
-    "moe_intermediate_size": WIDTH,
-    "n_routed_experts": EXPERTS,
-    "n_group": 4,
-    "topk_group": 2,
-    "routed_scaling_factor": 1.5,
-}
-DEEPSEEK = GROUPED | {"first_k_dense_replace": 1, "n_shared_experts": 2, "q_lora_rank": 32}
-
-# By model_type. Layer 1 is always MoE.
-FAMILIES = {
-    "deepseek_v2": DEEPSEEK | {"topk_method": "group_limited_greedy"},
-    "deepseek_v3": DEEPSEEK,
-    "deepseek_v32": DEEPSEEK,
-    "gemma4": QWEN
-    | {"enable_moe_block": True, "top_k_experts": TOP_K, "vocab_size_per_layer_input": 32},
-    "glm4_moe": GROUPED | {"norm_topk_prob": False},
-    "glm4_moe_lite": GROUPED,
-    "glm_moe_dsa": DEEPSEEK,
-    "gpt_oss": MIXTRAL,
-    "granitemoe": MIXTRAL,
-    "granitemoeshared": MIXTRAL | {"shared_intermediate_size": 224},
-    "lfm2_moe": QWEN
-    | {
-        "num_dense_layers": 1,
-        "layer_types": ["conv", "full_attention"],
-        "routed_scaling_factor": 1.5,
-    },
-    "llama4": MIXTRAL | {"intermediate_size_mlp": 32, "interleave_moe_layer_step": 2},
-    "minimax_m2": MIXTRAL,
-    "mixtral": MIXTRAL,
-    "muse_spark": MIXTRAL
-    | {
-        "moe_intermediate_size": 64,
-        "moe_hidden_size": 288,
-        "mlp_layer_types": ["dense", "sparse"],
-        "output_multiplier": 0.7,
-        "routed_scaling_factor": 1.5,
-    },
-    "nemotron_h": GROUPED
-    | {
-        "layers_block_type": ["mlp", "moe"],
-        "moe_latent_size": 288,
-        "moe_shared_expert_intermediate_size": 224,
-    },
-    "olmoe": {"intermediate_size": WIDTH, "num_experts": EXPERTS},
-    "qwen2_moe": QWEN | GATED_SHARED | {"decoder_sparse_step": 2},
-    "qwen3_5_moe": QWEN | GATED_SHARED,
-    "qwen3_moe": QWEN | {"norm_topk_prob": True, "mlp_only_layers": [0]},
-    "qwen3_next": QWEN | GATED_SHARED,
-    "qwen3_vl_moe": QWEN,
-}
-
-# The families that are published inside a multimodal model, and its vision part.
-QWEN_VISION = {
-    "depth": 1,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_heads": 2,
-    "out_hidden_size": HIDDEN,
-}
-VISION = {
-    "gemma4": None,
-    "llama4": {
-        "num_hidden_layers": 1,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "projector_input_dim": 32,
-        "projector_output_dim": 32,
-    },
-    "muse_spark": {
-        "num_hidden_layers": 1,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_attention_heads": 2,
-    },
-    "qwen3_5_moe": QWEN_VISION,
-    "qwen3_vl_moe": QWEN_VISION | {"deepstack_visual_indexes": []},
-}
-OTHER_PARTS = {
-    "muse_spark": {
-        "audio_config": {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_hidden_size": HIDDEN},
-        "out_hidden_size": 128,
-        "projector_hidden_size": 32,
-    }
-}
 
 
 def auto_class(config):
+    if hasattr(config, "thinker_config"):
+        return transformers.AutoModelForMultimodalLM
     if hasattr(config, "text_config"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -121,11 +20,7 @@ def auto_class(config):
 
 def random_model(model_type, dtype=torch.bfloat16, **overrides):
     """Matrices about keep their input's variance, and no bias or scale is zero or one."""
-    options = COMMON | FAMILIES[model_type.removesuffix("_text")] | overrides
-    if model_type in VISION:
-        options = {"text_config": options, "vision_config": VISION[model_type]}
-        options |= OTHER_PARTS.get(model_type, {})
-    config = transformers.AutoConfig.for_model(model_type, **options)
+    config = tiny_config(model_type, **overrides)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, dtype=dtype)
     for name, tensor in model.state_dict().items():
@@ -144,16 +39,24 @@ def load_oracle(folder):
     )
 
 
+def layers_with_experts(model):
+    """The language model's, by number."""
+    return {
+        int(match[2]): module
+        for name, module in model.named_modules()
+        if (match := re.search(r"(layers|transformer\.blocks)\.(\d+)$", name))
+        and not re.search("vision|talker", name)
+        and any(hasattr(part, "experts") for part in module.modules())
+    }
+
+
 def moe_layers(model):
-    """The numbers of the layers that have experts."""
-    names = (re.search(r"layers\.(\d+)\..*experts$", name) for name, _ in model.named_modules())
-    return sorted({int(match[1]) for match in names if match})
+    return sorted(layers_with_experts(model))
 
 
 def moe_block(model, layer):
     """A function from hidden states [1, T, H], and gemma4's router input, to the block's output."""
-    layers = (m for name, m in model.named_modules() if name.endswith(f"layers.{layer}"))
-    owner = next(m for m in layers if any(hasattr(part, "experts") for part in m.modules()))
+    owner = layers_with_experts(model)[layer]
     if hasattr(owner, "experts"):
 
         def gemma4(x, r):
@@ -164,6 +67,9 @@ def moe_block(model, layer):
     block = next(m for m in owner.children() if hasattr(m, "experts"))
     if getattr(owner, "shared_mlp", None):
         return lambda x: block(x) + owner.shared_mlp(x)
+    if hasattr(block, "post_mlp_layernorm"):  # It stays with the caller.
+        block = copy.deepcopy(block)
+        block.post_mlp_layernorm = torch.nn.Identity()
     return block
 
 

@@ -37,7 +37,8 @@ def load(folder, target, **kwargs):
         transformers.logging.get_logger().removeHandler(handler)
     assert not [record.getMessage() for record in warnings]
     assert not any(report.values()), report
-    assert not [name for name in model.state_dict() if re.search("expert|router|shared_mlp", name)]
+    held = [name for name in model.state_dict() if re.search("expert|router|shared_mlp", name)]
+    assert not [name for name in held if "vision" not in name]
     return model
 
 
@@ -55,11 +56,13 @@ def check_logits(remote, local, tokens=TOKENS, field="logits"):
         worst_row(sent, args[0])
         return sent.bfloat16().float()
 
-    twins = {
-        local.get_submodule(path): module
-        for path, module in remote.named_modules()
-        if type(module).__name__ in ("RemoteBlock", "RemotePairBlock", "DeferredRouter")
-    }
+    twins = {}
+    for path, module in remote.named_modules():
+        if type(module).__name__ in ("RemoteBlock", "RemotePairBlock", "DeferredRouter"):
+            twins[local.get_submodule(path)] = module
+        elif type(module).__name__ == "RemoteRoutedExperts":
+            block = path.rpartition(".")[0]
+            twins[local.get_submodule(block)] = remote.get_submodule(block)
     hooks = [module.register_forward_pre_hook(record) for module in twins.values()]
     hooks += [module.register_forward_pre_hook(follow) for module in twins]
     actual, expected = (model(tokens, use_cache=False)[field] for model in (remote, local))

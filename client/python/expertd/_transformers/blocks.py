@@ -15,7 +15,13 @@ from .methods import override
 
 # These families' decoder layers unpack a pair from the block, and drop its second half.
 _RETURN_A_PAIR = {"gpt_oss", "llama4"}
-# An attribute of a decoder layer: by name, the modules that were replaced, on the meta device.
+# These families' decoder layers call `shared_mlp` without asking whether it is None.
+_ALWAYS_CALL_SHARED = {"granitemoehybrid"}
+# The classes of blocks that stay with the caller, and those of their children that servers run.
+_SPLIT_BLOCKS = {"AXK1MoE": ["gate", "experts", "shared_experts"]}
+# The experts in these parts of a multimodal model are the caller's.
+_OTHER_PARTS = re.compile(r"\b(talker|vis\w+)\.")
+# An attribute of a LocalBlock's owner: by name, the modules that were replaced, on the meta device.
 _REPLACED = "_expertd_replaced"
 
 
@@ -37,9 +43,15 @@ class _RemoteModule(nn.Module):
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
 
-    def call_servers(self, hidden_states: Tensor, router_input: Tensor | None = None) -> Tensor:
+    def call_servers(
+        self,
+        hidden_states: Tensor,
+        router_input: Tensor | None = None,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
         connection = self.client._connection
-        inputs = (router_input, None, None, None, None)
+        inputs = (router_input, None, ids, weights, None)
         output = _torch_ops.enqueue(connection, self.layer, hidden_states, inputs, will_finish=True)
         return output if _decoder_pass.is_open else _torch_ops.finish(connection, output)
 
@@ -61,6 +73,27 @@ class RemoteExperts(_RemoteModule):
         return self.call_servers(hidden_states, router_input)
 
 
+class RemoteRoutedExperts(_RemoteModule):
+    """For a block that stays with the caller. With no routes, the server finds them."""
+
+    def forward(self, hidden_states: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
+        return self.call_servers(hidden_states, ids=ids, weights=weights)
+
+
+class RemoteRouter(nn.Module):
+    """Gives RemoteRoutedExperts no routes."""
+
+    def forward(self, _hidden_states: Tensor) -> tuple[None, None, None]:
+        return None, None, None
+
+
+class RemoteSharedExpert(nn.Module):
+    """Adds nothing, since the server's output includes the shared expert's."""
+
+    def forward(self, _hidden_states: Tensor) -> int:
+        return 0
+
+
 class DeferredRouter(nn.Module):
     """Returns its input where the layer expects expert ids, so that it reaches RemoteExperts."""
 
@@ -70,22 +103,27 @@ class DeferredRouter(nn.Module):
 
 class LocalBlock(NamedTuple):
     layer: int
-    path: str  # The decoder layer's name in the model.
-    owner: nn.Module  # The decoder layer.
+    path: str  # The owner's name in the model.
+    owner: nn.Module  # The decoder layer, or the block itself if a part of it stays.
     names: list[str]  # Those of its children that a server runs.
 
 
 def local_blocks(model: nn.Module) -> Iterator[LocalBlock]:
     for path, owner in list(model.named_modules()):
-        if not (layer := re.search(r"\blayers\.(\d+)$", path)):
+        match = re.search(r"\b(?:layers|blocks)\.(\d+)$", path)
+        if not match or _OTHER_PARTS.search(path):
             continue
-        children = dict(owner.named_children())
+        layer, children = int(match[1]), dict(owner.named_children())
         if "experts" in children:
-            yield LocalBlock(int(layer[1]), path, owner, ["experts", "router"])
-        elif names := [name for name, child in children.items() if hasattr(child, "experts")]:
-            if "shared_mlp" in children:
-                names.append("shared_mlp")
-            yield LocalBlock(int(layer[1]), path, owner, names)
+            yield LocalBlock(layer, path, owner, ["experts", "router"])
+        for name, block in children.items():
+            if not isinstance(getattr(block, "experts", None), nn.Module):
+                continue
+            if parts := _SPLIT_BLOCKS.get(type(block).__name__):
+                yield LocalBlock(layer, f"{path}.{name}", block, parts)
+            else:
+                shared = ["shared_mlp"] if "shared_mlp" in children else []
+                yield LocalBlock(layer, path, owner, [name, *shared])
 
 
 def block_paths(model: nn.Module) -> list[str]:
@@ -97,24 +135,36 @@ def block_paths(model: nn.Module) -> list[str]:
 
 def make_remote(model: Any, client: Client, family: str) -> None:
     """Replaces the MoE blocks of a model that is still on the meta device."""
-    block = RemotePairBlock if family in _RETURN_A_PAIR else RemoteBlock
     for layer, _, owner, names in local_blocks(model):
         setattr(owner, _REPLACED, {name: getattr(owner, name) for name in names})
         for name in names:
-            if name == "shared_mlp":
-                setattr(owner, name, None)  # The server adds it to the block's output.
-            elif name == "router":
-                setattr(owner, name, DeferredRouter())
-            elif name == "experts":
+            stand_in = _stand_in(name, client, layer, family)
+            if stand_in is not None and name == "experts":
                 # A quantiser would replace any module of this name by local experts.
                 delattr(owner, name)
-                owner.remote_experts = experts = RemoteExperts(client, layer)
-                setattr(owner, name, experts.forward)
+                owner.remote_experts = stand_in
+                setattr(owner, name, stand_in.forward)
             else:
-                setattr(owner, name, block(client, layer))
+                setattr(owner, name, stand_in)
     override(model.get_decoder(), "forward", functools.partial(_run_decoder, client))
     for entry in (model, model.get_decoder()):
         entry.register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
+
+
+def _stand_in(name: str, client: Client, layer: int, family: str) -> nn.Module | None:
+    match name:
+        case "shared_mlp" if family not in _ALWAYS_CALL_SHARED:
+            return None
+        case "shared_mlp" | "shared_experts":
+            return RemoteSharedExpert()
+        case "gate":
+            return RemoteRouter()
+        case "router":
+            return DeferredRouter()
+        case "experts":
+            return (RemoteExperts if family == "gemma4" else RemoteRoutedExperts)(client, layer)
+        case _:
+            return (RemotePairBlock if family in _RETURN_A_PAIR else RemoteBlock)(client, layer)
 
 
 def _run_decoder(

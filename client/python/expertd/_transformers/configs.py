@@ -77,6 +77,7 @@ def model_class(config: Any, tensor_names: Collection[str]) -> Any:
     for classes in (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
     ):
         if type(config) in classes:
             return classes[type(config)]

@@ -15,7 +15,7 @@
 namespace expertd {
 
 #ifdef __CUDACC__
-// Subnormals count as zero in both. The intrinsics would spend as much again on them.
+// Subnormals count as zero in these. The intrinsics would spend as much again on them.
 __device__ inline float Exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041F));
   return x;
@@ -23,6 +23,11 @@ __device__ inline float Exp(float x) {
 
 __device__ inline float Reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float Sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #endif
@@ -33,6 +38,24 @@ EXPERTD_HOST_DEVICE float TimesSigmoid(float value, float x) {
   return value * Reciprocal(1.0F + Exp(-x));
 #else
   return value / (1.0F + std::exp(-x));
+#endif
+}
+
+// About x near 0, and never beyond `cap`, which is positive.
+EXPERTD_HOST_DEVICE float SoftCap(float x, float cap) {
+#ifdef __CUDA_ARCH__
+  return cap * tanhf(x * Reciprocal(cap));
+#else
+  return cap * std::tanh(x / cap);
+#endif
+}
+
+EXPERTD_HOST_DEVICE float SqrtSoftplus(float x) {
+  const float positive_part = x > 0 ? x : 0;
+#ifdef __CUDA_ARCH__
+  return Sqrt(positive_part + log1pf(Exp(-fabsf(x))));
+#else
+  return std::sqrt(positive_part + std::log1p(std::exp(-std::abs(x))));
 #endif
 }
 
@@ -60,8 +83,11 @@ EXPERTD_HOST_DEVICE float Activate(const Activation& activation, float gate, flo
     const float g = at_most(gate, limit);
     return TimesSigmoid(g, activation.alpha * g) *
            (at_least(at_most(up, limit), -limit) + activation.up_offset);
-  } else {
+  } else if constexpr (kFunction == Function::kCappedSilu) {
     return at_most(TimesSigmoid(gate, gate), limit) * at_least(at_most(up, limit), -limit);
+  } else {
+    const float u = activation.up_limit > 0 ? SoftCap(up, activation.up_limit) : up;
+    return TimesSigmoid(SoftCap(gate, limit), gate) * u;
   }
 }
 
@@ -73,7 +99,7 @@ EXPERTD_HOST_DEVICE float Activate(const Activation& activation, float gate, flo
 template <int kFirst = 0, typename Visitor>
 EXPERTD_HOST_DEVICE void WithFunction(Function function, const Visitor& visit) {
   constexpr auto kFunction = static_cast<Function>(kFirst);
-  if constexpr (kFunction != Function::kCappedSilu) {
+  if constexpr (kFunction != kLastFunction) {
     if (function != kFunction) return WithFunction<kFirst + 1>(function, visit);
   }
   visit(std::integral_constant<Function, kFunction>());

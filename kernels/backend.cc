@@ -56,6 +56,7 @@ std::vector<MatrixToLoad> MatricesToLoad(const Residency& residency, int layer) 
 Residency::Residency(const WeightSource& source, std::span<const int> layer_numbers,
                      int max_batch_tokens, std::optional<ExpertRange> some_experts)
     : spec(source.spec()),
+      overrides(source.overrides()),
       budget(BatchBudget::For(spec, max_batch_tokens)),
       experts(some_experts.value_or(ExpertRange{.count = spec.num_experts})) {
   for (const int layer : layer_numbers) layers[layer] = source.FormatsOf(layer);

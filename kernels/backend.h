@@ -25,7 +25,10 @@ struct Residency {
   // The number of the GEMM's matrices that are held. The holder of expert 0 has the shared one.
   int CountOf(Gemm gemm) const;
 
+  LayerSpec OwnSpec(int layer) const { return SpecOfLayer(spec, overrides, layer); }
+
   LayerSpec spec;
+  LayerOverrides overrides;
   BatchBudget budget;
   std::map<int, PerGemm<Format>> layers;
   ExpertRange experts;  // Routes to the others are masked.

@@ -170,7 +170,8 @@ class DemoWeights final : public WeightSource {
       return absl::OkStatus();
     }
     const bool factor = id.role == Role::kRouterGain || id.role == Role::kExpertScales ||
-                        id.role == Role::kLatentGain || id.role == Role::kOutputGain;
+                        id.role == Role::kLatentGain || id.role == Role::kOutputGain ||
+                        id.role == Role::kSumGain;
     FillNormal(SeedOf(id), stored.quantized() ? DeviationOf(stored.codes) : DeviationOf(id.role),
                InfoOf(stored.codes).storage, out, factor ? 1 : 0);
     return absl::OkStatus();

@@ -80,7 +80,7 @@ absl::StatusOr<Digests> HashingSource::DigestsOf(
   for (const int layer : layers) {
     std::vector<std::uint64_t>& parts = digests[layer];
     parts.resize(1 + experts.count);
-    for (const MatrixId id : MatricesOf(spec(), layer)) {
+    for (const MatrixId id : MatricesOf(OwnSpec(layer), layer)) {
       const int index = experts.IndexOf(id.expert);
       if (IsPerExpert(id.role) && index == kNoExpert) continue;
       if (may_go_on) EXPERTD_RETURN_IF_ERROR(may_go_on());

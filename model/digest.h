@@ -28,7 +28,7 @@ class HashingSource final : public WeightSource {
  public:
   // `source` must outlive it.
   explicit HashingSource(const WeightSource& source)
-      : WeightSource(source.spec(), source.layers()), source_(source) {}
+      : WeightSource(source.spec(), source.layers(), source.overrides()), source_(source) {}
 
   // Reads whatever of these layers and experts has not gone by. It asks `may_go_on` before each
   // such matrix, and stops at an error.

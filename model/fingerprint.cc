@@ -16,7 +16,9 @@ absl::StatusOr<std::string> Fingerprint(const WeightSource& source) {
   mix(OptionsText(source.spec()));
   for (const int layer : source.layers()) {
     mix(absl::StrCat(layer));
-    for (const MatrixId id : MatricesOf(source.spec(), layer)) {
+    const LayerSpec spec = source.OwnSpec(layer);
+    if (source.overrides().contains(layer)) mix(OptionsText(spec));
+    for (const MatrixId id : MatricesOf(spec, layer)) {
       EXPERTD_ASSIGN_OR_RETURN(const std::string sample, source.Sample(id));
       mix(sample);
     }

@@ -33,6 +33,7 @@ MatrixShape ShapeOf(const LayerSpec& spec, Role role) {
     case Role::kSharedWeight:  return when(spec.shared_gated, 1, h);
     case Role::kLatentGain:    return when(spec.latent_norm.has_gain, d);
     case Role::kOutputGain:    return when(spec.output_norm.has_gain, d);
+    case Role::kSumGain:       return when(spec.sum_norm.has_gain, d);
   }
   // clang-format on
   return {};
@@ -43,6 +44,7 @@ std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer) {
   for (int number = 0; number < kNumRoles; ++number) {
     const auto role = static_cast<Role>(number);
     if (ShapeOf(spec, role).elements() == 0) continue;
+    if (role == Role::kRouter && spec.router.at_caller) continue;
     for (int expert = 0; expert < (IsPerExpert(role) ? spec.num_experts : 1); ++expert) {
       ids.push_back({layer, role, expert});
     }

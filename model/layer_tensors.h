@@ -34,9 +34,10 @@ enum class Role : std::uint8_t {
   kSharedWeight,   // [1, H]
   kLatentGain,     // [D]
   kOutputGain,     // [D]
+  kSumGain,        // [D]
 };
 
-inline constexpr int kNumRoles = static_cast<int>(Role::kOutputGain) + 1;
+inline constexpr int kNumRoles = static_cast<int>(Role::kSumGain) + 1;
 
 constexpr bool IsPerExpert(Role role) { return role <= Role::kDownBias; }
 constexpr bool IsParameter(Role role) { return role >= Role::kRouter; }
@@ -66,7 +67,7 @@ struct MatrixShape {
 // With no elements if the layer lacks the role.
 MatrixShape ShapeOf(const LayerSpec& spec, Role role);
 
-// Every tensor of one layer.
+// Every stored tensor of one layer.
 std::vector<MatrixId> MatricesOf(const LayerSpec& spec, int layer);
 
 // The GEMMs that run on weights in a format. "Up" includes the gate and the activation.

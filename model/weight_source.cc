@@ -95,13 +95,17 @@ absl::StatusOr<std::vector<float>> WeightSource::ReadValues(MatrixId id) const {
 
 absl::StatusOr<Parameters> WeightSource::ReadParameters(int layer) const {
   Parameters parameters;
-  for (const MatrixId id : MatricesOf(spec_, layer)) {
+  const LayerSpec spec = OwnSpec(layer);
+  if (spec.router.at_caller)
+    parameters[Role::kRouter].resize(ShapeOf(spec, Role::kRouter).elements());
+  for (const MatrixId id : MatricesOf(spec, layer)) {
     if (!IsParameter(id.role)) continue;
     EXPERTD_ASSIGN_OR_RETURN(parameters[id.role], ReadValues(id));
   }
-  for (const auto& [role, norm] : {std::pair(Role::kRouterGain, spec_.router.input_norm),
-                                   std::pair(Role::kLatentGain, spec_.latent_norm),
-                                   std::pair(Role::kOutputGain, spec_.output_norm)}) {
+  for (const auto& [role, norm] :
+       {std::pair(Role::kRouterGain, spec.router.input_norm),
+        std::pair(Role::kLatentGain, spec.latent_norm),
+        std::pair(Role::kOutputGain, spec.output_norm), std::pair(Role::kSumGain, spec.sum_norm)}) {
     if (!norm.has_gain) continue;
     for (float& gain : parameters[role]) gain += norm.gain_center;
   }

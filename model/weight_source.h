@@ -10,11 +10,13 @@
 
 #include "absl/status/statusor.h"
 #include "model/formats.h"
+#include "model/layer_overrides.h"
 #include "model/layer_tensors.h"
 
 namespace expertd {
 
-// Those that a layer has. Gains include their centre, and the router includes its gain.
+// Those that a layer has. Gains include their centre, and the router includes its gain. It is all
+// zeros if the caller routes.
 using Parameters = std::map<Role, std::vector<float>>;
 
 // The MoE layers of one model, read a matrix at a time. Thread-safe.
@@ -22,8 +24,10 @@ class WeightSource {
  public:
   virtual ~WeightSource() = default;
 
-  // Common to all the layers, and valid.
+  // Valid, and common to all the layers but for their overrides.
   const LayerSpec& spec() const { return spec_; }
+  const LayerOverrides& overrides() const { return overrides_; }
+  LayerSpec OwnSpec(int layer) const { return SpecOfLayer(spec_, overrides_, layer); }
 
   // The model's own numbers for its MoE layers, ascending.
   const std::vector<int>& layers() const { return layers_; }
@@ -53,14 +57,15 @@ class WeightSource {
   virtual absl::StatusOr<std::string> Sample(MatrixId id) const = 0;
 
  protected:
-  WeightSource(const LayerSpec& spec, std::vector<int> layers)
-      : spec_(spec), layers_(std::move(layers)) {}
+  WeightSource(const LayerSpec& spec, std::vector<int> layers, LayerOverrides overrides = {})
+      : spec_(spec), layers_(std::move(layers)), overrides_(std::move(overrides)) {}
 
  private:
   Format CommonFormat(int layer, std::initializer_list<Gemm> gemms) const;
 
   LayerSpec spec_;
   std::vector<int> layers_;
+  LayerOverrides overrides_;
 };
 
 }  // namespace expertd

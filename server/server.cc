@@ -22,14 +22,16 @@ constexpr Clock::duration kCpuBatchTimeout = std::chrono::minutes(10);
 // All but what only the load can tell.
 absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
                                      const Residency& residency) {
-  ServedModel served = {.family = model.family,
-                        .spec = residency.spec,
-                        .options = OptionList(residency.spec, model.weights->layers()),
-                        .experts = residency.experts,
-                        .device = backend.device(),
-                        .numerics = backend.numerics() + " v" EXPERTD_VERSION,
-                        .max_batch_tokens = residency.budget.tokens,
-                        .max_message_bytes = kMaxMessageBytes};
+  ServedModel served = {
+      .family = model.family,
+      .spec = residency.spec,
+      .overrides = residency.overrides,
+      .options = OptionList(residency.spec, model.weights->layers(), residency.overrides),
+      .experts = residency.experts,
+      .device = backend.device(),
+      .numerics = backend.numerics() + " v" EXPERTD_VERSION,
+      .max_batch_tokens = residency.budget.tokens,
+      .max_message_bytes = kMaxMessageBytes};
   EXPERTD_ASSIGN_OR_RETURN(served.fingerprint, Fingerprint(*model.weights));
   for (const auto& [layer, formats] : residency.layers) {
     served.layers.push_back(layer);

@@ -106,6 +106,7 @@ class CpuBackend final : public Backend {
   absl::Status Start(const Batch& batch) override {
     kind_ = batch.kind;
     layer_ = &layers_.at(kind_.layer);
+    own_spec_ = residency().OwnSpec(kind_.layer);
     tokens_.clear();
     for (const Segment& segment : batch.segments) {
       for (int i = 0; i < segment.tokens; ++i) tokens_.push_back({&segment, i});
@@ -126,7 +127,7 @@ class CpuBackend final : public Backend {
     if (projects) ProjectIn();
     RunRoutedExperts(v);
     Combine(v);
-    if (projects) RunDense(Gemm::kLatentOut, v, scratch_.x);
+    if (projects) ProjectOut();
     Emit(ends, shared);
     rows_of_expert_.resize(plan_.first_row.size());
     std::adjacent_difference(plan_.first_row.begin(), plan_.first_row.end(),
@@ -144,7 +145,7 @@ class CpuBackend final : public Backend {
     std::int64_t index;  // Within the segment.
   };
 
-  const LayerSpec& spec() const { return residency().spec; }
+  const LayerSpec& spec() const { return own_spec_; }  // Of the running batch's layer.
 
   absl::StatusOr<Footprint> Measure() override {
     Footprint footprint = {.free = AvailableMemoryBytes()};
@@ -157,7 +158,8 @@ class CpuBackend final : public Backend {
         footprint.scratch = std::max(footprint.scratch, matrices[0].bytes());  // For staging.
       }
     }
-    for (Scratch scratch(spec(), residency().budget); const Activations* rows : scratch.all()) {
+    for (Scratch scratch(residency().spec, residency().budget);
+         const Activations* rows : scratch.all()) {
       footprint.scratch += rows->bytes();
     }
     return footprint;
@@ -167,14 +169,14 @@ class CpuBackend final : public Backend {
     for (const auto& [number, formats] : residency().layers) {
       layers_.try_emplace(number, residency(), formats);
     }
-    scratch_ = Scratch(spec(), residency().budget);
+    scratch_ = Scratch(residency().spec, residency().budget);
     for (Activations* rows : scratch_.all()) rows->Allocate();
     return absl::OkStatus();
   }
 
   absl::Status LoadParameters(int number, Parameters parameters) override {
     const std::vector<float> router = std::move(parameters.extract(Role::kRouter).mapped());
-    const DType dtype = spec().held_router_type();
+    const DType dtype = residency().spec.held_router_type();
     staging_.resize(router.size() * SizeOf(dtype));
     Convert(DType::kF32, router.data(), dtype, staging_.data(), std::ssize(router));
     Layer& layer = layers_.at(number);
@@ -262,7 +264,7 @@ class CpuBackend final : public Backend {
             input,
             output,
             spec().intermediate_type(),
-            IsActivated(gemm) ? &spec().activation : nullptr};
+            IsActivated(gemm) ? &spec().ActivationOf(IsShared(gemm)) : nullptr};
   }
 
   void RunDense(Gemm gemm, const Activations& input, const Activations& output) {
@@ -274,24 +276,36 @@ class CpuBackend final : public Backend {
     RunDense(Gemm::kSharedUp, scratch_.x, scratch_.shared_h);
     RunDense(Gemm::kSharedDown, scratch_.shared_h, scratch_.shared_y);
     const std::span w = (*layer_)[Role::kSharedWeight];
-    if (w.empty()) return;
+    const float scale = spec().shared_scale;
+    if (w.empty() && scale == 1) return;
     ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
       const float gate =
-          TimesSigmoid(1, std::inner_product(w.begin(), w.end(), scratch_.x[t].begin(), 0.0F));
-      for (float& value : scratch_.shared_y[t]) value *= gate;
+          w.empty() ? 1
+                    : TimesSigmoid(
+                          1, std::inner_product(w.begin(), w.end(), scratch_.x[t].begin(), 0.0F));
+      for (float& value : scratch_.shared_y[t]) value *= gate * scale;
+    });
+  }
+
+  void NormalizeLatent(const Norm& norm, Role gain) {
+    if (!norm.enabled) return;
+    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
+      const std::span v = scratch_.v[t];
+      const float factor = InverseRms(v, norm);
+      for (float& value : v) value *= factor;
+      MultiplyBy(v, (*layer_)[gain]);
+      RoundTo(spec().intermediate_type(), v);
     });
   }
 
   void ProjectIn() {
     RunDense(Gemm::kLatentIn, scratch_.x, scratch_.v);
-    if (!spec().latent_norm.enabled) return;
-    ForEachToken([&](int t, const Segment& /*segment*/, std::int64_t /*index*/) {
-      const std::span v = scratch_.v[t];
-      const float factor = InverseRms(v, spec().latent_norm);
-      for (float& value : v) value *= factor;
-      MultiplyBy(v, (*layer_)[Role::kLatentGain]);
-      RoundTo(spec().intermediate_type(), v);
-    });
+    NormalizeLatent(spec().latent_norm, Role::kLatentGain);
+  }
+
+  void ProjectOut() {
+    NormalizeLatent(spec().sum_norm, Role::kSumGain);
+    RunDense(Gemm::kLatentOut, scratch_.v, scratch_.x);
   }
 
   void RunRoutedExperts(const Activations& input) {
@@ -339,6 +353,7 @@ class CpuBackend final : public Backend {
   // The running batch.
   BatchKind kind_;
   const Layer* layer_ = nullptr;
+  LayerSpec own_spec_;
   std::vector<Token> tokens_;
   std::vector<std::int32_t> ids_;  // [T, K]
   std::vector<float> weights_;     // [T, K]

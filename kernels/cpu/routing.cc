@@ -27,7 +27,10 @@ TokenRouter::TokenRouter(const LayerSpec& spec, std::span<const float> logits)
   const std::span scores(scores_.data(), logits.size());
   std::ranges::copy(logits, scores.begin());
   if (router_.scoring == Scoring::kSigmoid) {
-    for (float& score : scores) score = TimesSigmoid(1, score);
+    const float cap = router_.logit_cap;
+    for (float& score : scores) score = TimesSigmoid(1, cap > 0 ? SoftCap(score, cap) : score);
+  } else if (router_.scoring == Scoring::kSqrtSoftplus) {
+    for (float& score : scores) score = SqrtSoftplus(score);
   } else if (router_.scoring == Scoring::kSoftmax) {
     const float largest = std::ranges::max(logits);
     float sum = 0;
@@ -38,6 +41,7 @@ TokenRouter::TokenRouter(const LayerSpec& spec, std::span<const float> logits)
 
 void TokenRouter::Choose(std::span<const float> selection_bias, std::span<std::int32_t> ids) const {
   std::array<float, kMaxExperts> biased = scores_;
+  if (router_.bias_on_logits) std::ranges::copy(logits_, biased.begin());
   for (std::size_t e = 0; e < selection_bias.size(); ++e) biased[e] += selection_bias[e];
   // Scores saturate, and would make false ties.
   const float* keys = selection_bias.empty() ? logits_.data() : biased.data();
@@ -79,7 +83,7 @@ void TokenRouter::Weigh(std::span<const std::int32_t> ids, std::span<const float
   }
   float sum = 0;
   for (const std::int32_t id : ids) sum += id == kNoExpert ? 0 : scores_[id];
-  const float divisor = router_.renormalize ? sum + router_.epsilon : 1;
+  const float divisor = router_.renormalize ? router_.DivisorFor(sum) : 1;
   std::ranges::transform(ids, weights.begin(), [&](std::int32_t id) {
     if (id == kNoExpert) return 0.0F;
     return scores_[id] / divisor * router_.scale * (expert_scales.empty() ? 1 : expert_scales[id]);

@@ -15,6 +15,9 @@ using Vector = std::vector<double>;
 
 inline double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
+// A cap of 0 is none.
+inline double SoftCap(double x, double cap) { return cap == 0 ? x : cap * std::tanh(x / cap); }
+
 template <typename Value>
 Vector RowOf(std::span<const Value> matrix, std::size_t row, std::size_t width) {
   const auto values = matrix.subspan(row * width, width);

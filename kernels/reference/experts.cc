@@ -36,6 +36,8 @@ double ActivationOf(const Activation& activation, double g, double u) {
              (std::clamp(u, -limit, limit) + activation.up_offset);
     case Function::kCappedSilu:
       return std::min(g * Sigmoid(g), limit) * std::clamp(u, -limit, limit);
+    case Function::kSitu:
+      return SoftCap(g, limit) * Sigmoid(g) * SoftCap(u, activation.up_limit);
   }
   return 0;
 }
@@ -57,7 +59,7 @@ void QuantizeToFp8(Vector& v) {
 
 // Replaces each input by a GEMM's output for it.
 absl::Status RunGemm(const Layer& layer, Gemm gemm, int expert, Tokens& inputs) {
-  const LayerSpec& spec = layer.source.spec();
+  const LayerSpec spec = layer.spec();
   if (layer.fp8_activations && HasFp8Activations(layer.source.FormatsOf(layer.number)[gemm])) {
     std::ranges::for_each(inputs, QuantizeToFp8);
   }
@@ -72,8 +74,8 @@ absl::Status RunGemm(const Layer& layer, Gemm gemm, int expert, Tokens& inputs) 
   if (!sums.empty()) inputs = sums[0];
   for (std::size_t t = 0; t < inputs.size() && IsActivated(gemm); ++t) {
     for (std::size_t i = 0; i < inputs[t].size(); ++i) {
-      inputs[t][i] =
-          ActivationOf(spec.activation, sums[0][t][i], sums.size() == 2 ? sums[1][t][i] : 1);
+      inputs[t][i] = ActivationOf(spec.ActivationOf(IsShared(gemm)), sums[0][t][i],
+                                  sums.size() == 2 ? sums[1][t][i] : 1);
     }
   }
   return absl::OkStatus();
@@ -81,7 +83,7 @@ absl::Status RunGemm(const Layer& layer, Gemm gemm, int expert, Tokens& inputs) 
 
 absl::StatusOr<Tokens> RoutedSum(const Layer& layer, const Tokens& v, const Routes& routes,
                                  ExpertRange experts) {
-  const LayerSpec& spec = layer.source.spec();
+  const LayerSpec spec = layer.spec();
   const Norm& norm = spec.output_norm;
   EXPERTD_ASSIGN_OR_RETURN(const auto gain, layer.Read(Role::kOutputGain));
   std::map<int, std::vector<std::size_t>> slots_of_expert;
@@ -112,12 +114,14 @@ absl::StatusOr<Tokens> RoutedSum(const Layer& layer, const Tokens& v, const Rout
 
 absl::StatusOr<Tokens> Block(const Layer& layer, const Tokens& x, const Routes& routes,
                              ExpertRange experts) {
-  const LayerSpec& spec = layer.source.spec();
+  const LayerSpec spec = layer.spec();
   EXPERTD_ASSIGN_OR_RETURN(const auto gain, layer.Read(Role::kLatentGain));
   Tokens v = x;
   EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kLatentIn, 0, v));
   for (Vector& row : v) row = WithGain(Normalized(row, spec.latent_norm), spec.latent_norm, gain);
   EXPERTD_ASSIGN_OR_RETURN(Tokens out, RoutedSum(layer, v, routes, experts));
+  EXPERTD_ASSIGN_OR_RETURN(const auto sum_gain, layer.Read(Role::kSumGain));
+  for (Vector& row : out) row = WithGain(Normalized(row, spec.sum_norm), spec.sum_norm, sum_gain);
   EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kLatentOut, 0, out));
   if (spec.shared_width == 0 || experts.first > 0) return out;
 
@@ -126,7 +130,8 @@ absl::StatusOr<Tokens> Block(const Layer& layer, const Tokens& x, const Routes& 
   EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kSharedUp, 0, shared));
   EXPERTD_RETURN_IF_ERROR(RunGemm(layer, Gemm::kSharedDown, 0, shared));
   for (std::size_t t = 0; t < x.size(); ++t) {
-    Add(out[t], Times(shared[t], gate.empty() ? 1 : Sigmoid(Apply(gate, x[t])[0])));
+    const double weight = gate.empty() ? 1 : Sigmoid(Apply(gate, x[t])[0]);
+    Add(out[t], Times(shared[t], weight * spec.shared_scale));
   }
   return out;
 }
@@ -135,7 +140,7 @@ absl::StatusOr<Tokens> Block(const Layer& layer, const Tokens& x, const Routes& 
 
 absl::StatusOr<Vector> Output(const Layer& layer, std::span<const float> x, const Routes& routes,
                               const Part& part) {
-  const LayerSpec& spec = layer.source.spec();
+  const LayerSpec spec = layer.spec();
   const std::size_t width = part.routed_only ? spec.routed_size() : spec.hidden_size;
   Tokens tokens;
   for (std::size_t t = 0; t < x.size() / width; ++t) tokens.push_back(RowOf(x, t, width));

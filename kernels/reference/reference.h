@@ -19,6 +19,8 @@ struct Layer {
   // with a scale for each 128.
   bool fp8_activations = false;
 
+  LayerSpec spec() const { return source.OwnSpec(number); }
+
   // Empty if the layer lacks it.
   absl::StatusOr<std::vector<float>> Read(Role role, int expert = 0) const {
     return source.ReadValues({number, role, expert});

@@ -12,9 +12,14 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-Vector Scores(Scoring scoring, Vector z) {
-  if (scoring == Scoring::kSigmoid) std::ranges::transform(z, z.begin(), Sigmoid);
-  if (scoring != Scoring::kSoftmax) return z;
+Vector Scores(const RouterSpec& router, Vector z) {
+  for (double& value : z) {
+    if (router.scoring == Scoring::kSigmoid) value = Sigmoid(SoftCap(value, router.logit_cap));
+    if (router.scoring == Scoring::kSqrtSoftplus) {
+      value = std::sqrt(std::max(value, 0.0) + std::log1p(std::exp(-std::abs(value))));
+    }
+  }
+  if (router.scoring != Scoring::kSoftmax) return z;
   const double largest = std::ranges::max(z);
   for (double& value : z) value = std::exp(value - largest);
   return Times(z, 1 / std::reduce(z.begin(), z.end()));
@@ -66,7 +71,7 @@ absl::StatusOr<Choice> Choose(const Layer& layer, std::span<const double> logits
   for (std::size_t t = 0; t < logits.size() / spec.num_experts; ++t) {
     double& margin = choice.margins.emplace_back(kInfinity);
     const Vector z = RowOf(logits, t, spec.num_experts);
-    Vector biased = Scores(spec.router.scoring, z);
+    Vector biased = spec.router.bias_on_logits ? z : Scores(spec.router, z);
     for (std::size_t e = 0; e < bias.size(); ++e) biased[e] += bias[e];
     Vector keys = bias.empty() ? z : biased;  // Scores saturate, and would make false ties.
     if (spec.router.uses_groups()) {
@@ -90,10 +95,11 @@ absl::StatusOr<Routes> Weigh(const Layer& layer, std::span<const double> logits,
   const std::size_t tokens = logits.size() / spec.num_experts;
   Routes routes = {.top_k = static_cast<int>(ids.size() / tokens), .ids = {ids.begin(), ids.end()}};
   for (std::size_t t = 0; t < tokens; ++t) {
-    const Vector scores = Scores(router.scoring, RowOf(logits, t, spec.num_experts));
+    const Vector scores = Scores(router, RowOf(logits, t, spec.num_experts));
     const auto chosen = ids.subspan(t * routes.top_k, routes.top_k);
     double sum = router.epsilon;
     for (const int e : chosen) sum += e == kNoExpert ? 0 : scores[e];
+    if (router.min_sum > 0) sum = std::max<double>(sum, router.min_sum);
     for (const int e : chosen) {
       const bool skip =
           e == kNoExpert || (callers_ids && router.skip_nonpositive && scores[e] <= 0);

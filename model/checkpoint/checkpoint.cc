@@ -21,7 +21,7 @@ class CheckpointWeights final : public WeightSource {
  public:
   CheckpointWeights(const Architecture& architecture, std::shared_ptr<const TensorStore> store,
                     StoredMatrices matrices)
-      : WeightSource(architecture.spec, architecture.layers),
+      : WeightSource(architecture.spec, architecture.layers, architecture.overrides),
         store_(std::move(store)),
         matrices_(std::move(matrices)) {}
 
@@ -121,7 +121,7 @@ absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::p
   const Config quantization_config(QuantizationConfigOf(directory, whole, text));
   const auto architecture = ReadPrunedArchitecture(text, quantization_config);
   EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), architecture.status()));
-  return OptionList(architecture->spec, architecture->layers);
+  return OptionList(architecture->spec, architecture->layers, architecture->overrides);
 }
 
 absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {

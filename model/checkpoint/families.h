@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "model/checkpoint/config.h"
+#include "model/layer_overrides.h"
 #include "model/layer_tensors.h"
 
 namespace expertd {
@@ -24,10 +25,13 @@ enum class Stacking : std::uint8_t {
 using Renamings = std::vector<std::pair<std::string, std::string>>;
 
 struct Architecture {
+  LayerSpec OwnSpec(int layer) const { return SpecOfLayer(spec, overrides, layer); }
+
   std::string family;
   LayerSpec spec;           // Valid. The two dtypes are left for the tensors to decide.
   std::vector<int> layers;  // The MoE ones, ascending; never empty.
-  std::string block;        // What the block's tensors are called after "layers.<L>.".
+  LayerOverrides overrides;
+  std::string block;  // What the block's tensors are called after "layers.<L>.".
   Stacking stacking = Stacking::kRows;
   Renamings renamings;
   // Parts that config.json switches off, whose tensors a checkpoint may still hold.

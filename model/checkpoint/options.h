@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "model/checkpoint/config.h"
-#include "model/layer_spec.h"
+#include "model/layer_overrides.h"
 
 namespace expertd {
 
-// By the names that transformers gives them, and ours for the two that clamp.
+// By the names that transformers gives them, and ours for those that clamp.
 const std::map<std::string, Function>& ActivationFunctions();
 
 // Sets the fields that `config` names, and refuses a key that means nothing here.
@@ -21,7 +21,8 @@ void ReadOptions(Config& config, LayerSpec& spec);
 std::string OptionsText(const LayerSpec& spec);
 
 // All that config.json decides about the MoE layers, as "key=value", for people and programs to
-// compare.
-std::vector<std::string> OptionList(const LayerSpec& spec, std::span<const int> layers);
+// compare. A layer's own options are "layers.<L>.key=value".
+std::vector<std::string> OptionList(const LayerSpec& spec, std::span<const int> layers,
+                                    const LayerOverrides& overrides);
 
 }  // namespace expertd

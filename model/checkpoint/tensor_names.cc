@@ -7,6 +7,8 @@ std::vector<TensorName> NamesOf(Role role) {
   // llm-compressor's repack_moe() makes a module of each stacked tensor.
   constexpr TensorName kRepackedGateUp = {"experts.gate_up_proj.weight", true, true};
   constexpr TensorName kGateUpBias = {"experts.gate_up_proj_bias", true};
+  constexpr TensorName kInklingIn = {
+      .pattern = "experts.w13_weight", .fused = true, .interleaved = true};
   constexpr TensorName kGraniteIn = {"input_linear.weight", true};
   constexpr TensorName kGraniteSharedIn = {"shared_mlp.input_linear.weight", true};
   constexpr TensorName kGraniteSharedOut = {"shared_mlp.output_linear.weight"};
@@ -18,6 +20,7 @@ std::vector<TensorName> NamesOf(Role role) {
               kGateUp,
               kRepackedGateUp,
               kGraniteIn,
+              kInklingIn,
               {"experts.gate_proj"}};
     case Role::kUp:
       return {{"experts.$0.up_proj.weight"},
@@ -25,14 +28,12 @@ std::vector<TensorName> NamesOf(Role role) {
               kGateUp,
               kRepackedGateUp,
               kGraniteIn,
+              kInklingIn,
               {"experts.up_proj"},
               {"experts.up_proj.weight"}};
     case Role::kDown:
-      return {{"experts.$0.down_proj.weight"},
-              {"experts.$0.w2.weight"},
-              {"experts.down_proj"},
-              {"experts.down_proj.weight"},
-              {"output_linear.weight"}};
+      return {{"experts.$0.down_proj.weight"}, {"experts.$0.w2.weight"}, {"experts.down_proj"},
+              {"experts.down_proj.weight"},    {"output_linear.weight"}, {"experts.w2_weight"}};
     case Role::kGateBias:
       return {{"experts.$0.gate_proj.bias"}, kGateUpBias};
     case Role::kUpBias:
@@ -57,9 +58,13 @@ std::vector<TensorName> NamesOf(Role role) {
               {"shared_experts.w2.weight"},
               kGraniteSharedOut};
     case Role::kLatentIn:
-      return {{"pre_expert_proj.weight"}, {"fc1_latent_proj.weight"}};
+      return {{"pre_expert_proj.weight"},
+              {"fc1_latent_proj.weight"},
+              {"routed_expert_down_proj.weight"}};
     case Role::kLatentOut:
-      return {{"post_expert_proj.weight"}, {"fc2_latent_proj.weight"}};
+      return {{"post_expert_proj.weight"},
+              {"fc2_latent_proj.weight"},
+              {"routed_expert_up_proj.weight"}};
     case Role::kRouter:
       return {{"gate.weight"},        {"router.weight"},      {"router.layer.weight"},
               {"router.proj.weight"}, {"router.gate.weight"}, {"gate.wg.weight"}};
@@ -77,6 +82,8 @@ std::vector<TensorName> NamesOf(Role role) {
       return {{"pre_expert_norm.weight"}};
     case Role::kOutputGain:
       return {{"experts.post_expert_norm.weight"}};
+    case Role::kSumGain:
+      return {{"routed_expert_norm.weight"}};
   }
   return {};
 }

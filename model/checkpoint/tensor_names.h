@@ -15,6 +15,7 @@ struct TensorName {
   bool fused = false;  // Whether it holds both gate and up.
   // Whether all the gate's outputs come first even in a family that interleaves the two.
   bool in_halves = false;
+  bool interleaved = false;  // Whether gate and up take turns in any family.
 };
 
 // The first is the one for model_type "expertd". A checkpoint may use any.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "model/digest.h"
-#include "model/layer_spec.h"
+#include "model/layer_overrides.h"
 
 namespace expertd {
 
@@ -16,6 +16,7 @@ struct ServedModel {
   std::string family;
   std::string fingerprint;
   LayerSpec spec;
+  LayerOverrides overrides;
   std::vector<std::string> options;  // As OptionList gives them, for the whole checkpoint.
   std::vector<int> layers;           // Those held, ascending.
   ExpertRange experts;

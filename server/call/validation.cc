@@ -108,6 +108,21 @@ absl::StatusOr<Given> WhatIsGiven(const LayerCall& call) {
   return Given::kNothing;
 }
 
+// Some layers can run only some forms of a call.
+absl::Status CheckForm(const BatchKind& kind, const ServedModel& model) {
+  const LayerSpec spec = SpecOfLayer(model.spec, model.overrides, kind.layer);
+  if (spec.router.at_caller && kind.given != Given::kIdsAndWeights) {
+    return Invalid("topk_ids and topk_weights: they are required, since the router of layer ",
+                   kind.layer, " of ", model.family, " stays with the caller");
+  }
+  if (spec.sum_norm.enabled && !model.holds_every_expert() && !kind.routed_only) {
+    return Invalid(
+        "routed_only: it is required, since this model has a norm on the sum of all its "
+        "experts, and this server holds only some");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckInputs(const LayerCall& call, const LayerSpec& spec, TensorChecker& tensors,
                          Request& request) {
   Segment& whole = request.whole;
@@ -159,6 +174,7 @@ absl::StatusOr<Request> Validate(const LayerCall& call, const ServedModel& model
   Request request = {.kind = {.routed_only = call.routed_only}, .call_tokens = call.call_tokens};
   EXPERTD_ASSIGN_OR_RETURN(request.kind.layer, CheckLayer(call, model));
   EXPERTD_ASSIGN_OR_RETURN(request.kind.given, WhatIsGiven(call));
+  EXPERTD_RETURN_IF_ERROR(CheckForm(request.kind, model));
   TensorChecker tensors(request.whole);
   EXPERTD_RETURN_IF_ERROR(CheckInputs(call, model.spec, tensors, request));
   EXPERTD_RETURN_IF_ERROR(CheckRoutes(call, model.spec, tensors, request));

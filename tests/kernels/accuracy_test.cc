@@ -39,7 +39,7 @@ TEST_P(Accuracy, AnyNumberOfExpertsWorksUpToTheLast) {
 }
 
 TEST_P(Accuracy, EveryActivationWorksWithAndWithoutAGate) {
-  for (int number = 0; number <= static_cast<int>(Function::kCappedSilu); ++number) {
+  for (int number = 0; number <= static_cast<int>(kLastFunction); ++number) {
     for (const bool gated : {true, false}) {
       LayerSpec spec = kRaggedSpec;
       spec.activation = {static_cast<Function>(number), gated};
@@ -79,6 +79,82 @@ TEST_P(Accuracy, TheScaleAppliesOnceAndNotToTheSharedExpert) {
       EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk());
     }
   }
+}
+
+TEST_P(Accuracy, TheSharedExpertMayHaveItsOwnActivationAndScale) {
+  LayerSpec spec = kBlockedSpec;
+  spec.activation = {.function = Function::kSitu, .limit = 0.7F, .up_limit = 1.5F};
+  spec.shared_width = 96;
+  spec.shared_scale = 0.5F;
+  spec.has_shared_activation = true;
+  spec.shared_activation = {.function = Function::kCappedSilu, .limit = 0.5F};
+  for (const Format format : Bf16LayerFormats()) {
+    spec.shared_gated = !spec.shared_gated;
+    LoadedLayer layer(NewBackend(), spec, 300, format);
+    for (const int tokens : {1, 300}) {
+      EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5), {}, /*same_rounding=*/true), IsOk())
+          << tokens << " tokens of " << FormatName(format);
+    }
+  }
+}
+
+TEST_P(Accuracy, TheSumMayHaveANorm) {
+  LayerSpec spec = kRaggedSpec;
+  spec.latent_size = 200;
+  spec.sum_norm = {.enabled = true, .epsilon = 0.01F, .has_gain = true, .gain_center = 0.5F};
+  for (const DType type : {DType::kBF16, DType::kF16}) {
+    spec.compute_type = spec.router_type = type;
+    LoadedLayer layer(NewBackend(), spec, 300);
+    for (const int tokens : {1, 300}) {
+      EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk());
+    }
+  }
+}
+
+TEST_P(Accuracy, RareScoresAndKeysMatchTheReference) {
+  constexpr Scoring kSigmoid = Scoring::kSigmoid;
+  const std::vector<RouterSpec> routers = {
+      {.logit_scale = 8, .scoring = Scoring::kSqrtSoftplus},
+      {.scoring = Scoring::kSqrtSoftplus, .has_selection_bias = true, .renormalize = true},
+      {.scoring = kSigmoid, .logit_cap = 1.5F},
+      {.scoring = kSigmoid, .logit_cap = 1.5F, .has_selection_bias = true},
+      {.logit_scale = 0.02F,
+       .scoring = kSigmoid,
+       .has_selection_bias = true,
+       .bias_on_logits = true},
+      {.has_selection_bias = true, .renormalize = true, .min_sum = 0.2F}};
+  for (const RouterSpec& router : routers) {
+    for (const int experts : {60, 257}) {
+      const LayerSpec spec = {64, 32, experts, 3, router};
+      LoadedLayer layer(NewBackend(), spec, 300);
+      for (const int tokens : {2, 300}) {
+        EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 5)), IsOk())
+            << "router " << &router - routers.data() << ", " << experts << " experts";
+      }
+    }
+  }
+}
+
+TEST_P(Accuracy, ALayerFollowsItsOverride) {
+  LayerSpec spec = kRaggedSpec;
+  spec.router.has_selection_bias = true;
+  spec.shared_width = 72;
+  const auto value = [](MatrixId id, int output, int input) {
+    return std::sin(static_cast<float>(output * input + 7 * id.expert + output + 1)) / 8;
+  };
+  const LayerOverride own = {.activation = Activation{Function::kCappedSilu, true, 0.5F},
+                             .shared_activation = Activation{Function::kRelu},
+                             .routed_by_caller = true};
+  const Form routes = {.top_k = 1, .ids = {3, 11}, .weights = {1, 0.5}};
+  const std::vector<float> x = RandomTokens(spec, 2, 5);
+  const auto run = [&](const LayerSpec& common, const LayerOverrides& overrides) {
+    return LoadedLayer(NewBackend(), std::make_unique<FunctionWeights>(common, value, overrides), 2)
+        .Run(x, routes)
+        .output;
+  };
+  const std::vector<float> overridden = run(spec, {{0, own}});
+  EXPECT_EQ(overridden, run(SpecOfLayer(spec, {{0, own}}, 0), {}));
+  EXPECT_NE(overridden, run(spec, {{1, own}}));
 }
 
 TEST_P(Accuracy, ExpertShardsAddUpToTheWhole) {

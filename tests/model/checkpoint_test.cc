@@ -68,7 +68,7 @@ TEST_F(Checkpoint, KeepsAWiderRouterWide) {
 
 TEST_F(Checkpoint, RefusesAConfigByName) {
   EXPECT_THAT(Open({{"model_type", "llama"}}),
-              IsInvalid("'llama' is not supported; the families served are deepseek_v2,"));
+              IsInvalid("'llama' is not supported; the families served are afmoe,"));
   EXPECT_THAT(Open({{"hidden_act", "mish"}}), IsInvalid("hidden_act must be one of"));
   EXPECT_THAT(Open({{"num_experts", 1025}}), IsInvalid("experts must be 1 to 1024, got 1025"));
   EXPECT_THAT(Open({{"num_experts_per_tok", 3}}), IsInvalid("per token must be 1 to 2, got 3"));

@@ -13,8 +13,8 @@ class FunctionWeights final : public WeightSource {
  public:
   using Values = std::function<float(MatrixId id, int output, int input)>;
 
-  FunctionWeights(const LayerSpec& spec, Values value)
-      : WeightSource(spec, {0}), value_(std::move(value)) {}
+  FunctionWeights(const LayerSpec& spec, Values value, LayerOverrides overrides = {})
+      : WeightSource(spec, {0}, std::move(overrides)), value_(std::move(value)) {}
 
   absl::Status ReadScales(MatrixId /*id*/, MatrixShape /*block*/,
                           std::span<float> /*out*/) const override {

@@ -100,7 +100,7 @@ def check_servers(
             f"the servers hold another model: this checkpoint has the fingerprint "
             f"{identity.fingerprint}, and their {info.family} has {info.fingerprint}"
         )
-    _check_options(config_json, info)
+    _check_options(config_json, info, layers)
     if missing := sorted(set(layers).difference(info.layers)):
         ignored = [server.ignored_because for server in info.servers if server.ignored_because]
         raise ValueError("; ".join([f"no ready server holds the layers {missing}", *ignored]))
@@ -123,7 +123,7 @@ def options_by_key(options: Iterable[str]) -> dict[str, str]:
     return dict(option.split("=", 1) for option in options)
 
 
-def _check_options(config_json: str, info: ModelInfo) -> None:
+def _check_options(config_json: str, info: ModelInfo, layers: Collection[int]) -> None:
     refusal = "the servers run the checkpoint's own MoE blocks"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(config_json)
@@ -135,10 +135,13 @@ def _check_options(config_json: str, info: ModelInfo) -> None:
     served = options_by_key(info.options)
     if not served:
         raise ValueError(f"expertd {info.version} is too old for this client; upgrade the servers")
-    for key, value in options.items():
+    for key in options | served:
         # A caller may use fewer layers than the checkpoint has.
-        if key != "moe_layers" and value != served.get(key):
+        if key == "moe_layers" or (
+            key.startswith("layers.") and int(key.split(".")[1]) not in layers
+        ):
+            continue
+        if (ours := options.get(key, "the default")) != (theirs := served.get(key, "the default")):
             raise ValueError(
-                f"the caller's config makes {key} {value}, but {refusal}, in which it is "
-                f"{served.get(key)}"
+                f"the caller's config makes {key} {ours}, but {refusal}, in which it is {theirs}"
             )

@@ -153,7 +153,8 @@ class LayerLauncher {
                      .input = f16() || ReadsFp8(gemm) ? input.scaled : input.plain,
                      .output = output,
                      .routed = IsRouted(gemm),
-                     .activated = IsActivated(gemm)};
+                     .activated = IsActivated(gemm),
+                     .activation = spec().ActivationOf(IsShared(gemm))};
     if (IsRouted(gemm) || IsShared(gemm)) {
       args.progress = args.routed ? params_.plan.routed_progress : params_.plan.shared_progress;
       const Gemm up = args.routed ? Gemm::kUp : Gemm::kSharedUp;
@@ -216,8 +217,8 @@ class LayerLauncher {
     Sum sum = {.rows = workspace_.y, .routed = true};
     if (Runs(Gemm::kLatentOut)) {
       LaunchFinalize(params_, sum, RowMap::Of(v_.plain, params_.tokens), chain_);
+      Prepare(v_, {Gemm::kLatentOut}, {.norm = spec().sum_norm, .gain = weights_[Role::kSumGain]});
       ScaleRows(v_, params_.tokens);
-      Prepare(v_, {Gemm::kLatentOut});
       LaunchGemms({ArgsOf(Gemm::kLatentOut, v_, workspace_.projected)});
       sum = {.rows = workspace_.projected};
     }

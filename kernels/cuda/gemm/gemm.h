@@ -6,6 +6,7 @@
 #include "kernels/cuda/common/matrix.h"
 #include "kernels/cuda/common/tile_shape.h"
 #include "kernels/cuda/gemm/weight_layout.h"
+#include "model/activation.h"
 
 namespace expertd::gpu {
 
@@ -22,6 +23,7 @@ struct GemmArgs {
   Matrix output;
   bool routed = false;
   bool activated = false;  // Whether it is an up GEMM.
+  Activation activation;   // If so, its function.
   int work_panels = 0;     // Of a work tile: the TileShape's, or fewer to spread the work better.
   // By token tile. An up GEMM counts its finished panels here, and its down GEMM awaits them all.
   int* progress = nullptr;

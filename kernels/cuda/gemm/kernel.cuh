@@ -152,15 +152,14 @@ struct GemmCta {
     ReleaseNextKernel();  // Only now that the plan is complete, since finalize reads it at once.
     typename Ring::Reader reader(ring);
     TileConsumer consumer(consumers_shared);
-    ForEachWorkTile(
-        list, [&](const WorkTile& work, const GemmArgs& gemm, RingState at) EXPERTD_INLINE_LAMBDA {
-          const PlanView plan = PlanOf(params);
-          const bool weighted = gemm.gathers() && params.spec.weight_on_input;
-          consumer.Run(
-              reader, gemm, work,
-              {params.spec.activation, weighted ? plan.weight_of_row : nullptr, plan.token_of_row});
-          queue.stored[at.index].Arrive();
-        });
+    ForEachWorkTile(list, [&](const WorkTile& work, const GemmArgs& gemm,
+                              RingState at) EXPERTD_INLINE_LAMBDA {
+      const PlanView plan = PlanOf(params);
+      const bool weighted = gemm.gathers() && params.spec.weight_on_input;
+      consumer.Run(reader, gemm, work,
+                   {gemm.activation, weighted ? plan.weight_of_row : nullptr, plan.token_of_row});
+      queue.stored[at.index].Arrive();
+    });
   }
 
  private:

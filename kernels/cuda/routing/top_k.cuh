@@ -52,14 +52,10 @@ class TokenRouter {
   // The k-th best expert, or kNoExpert from lane K on. Call it once.
   __device__ int Choose() {
     // With no bias the logits are ranked: scores saturate, and would make false ties.
-    if (params_.selection_bias != nullptr) {
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const float bias = params_.selection_bias[min(ExpertAt(i), last_expert())];
-        const std::uint32_t key = RankKey(Score(ValueOfKey(keys_[i])) + bias);
-        keys_[i] = keys_[i] ? key : 0;
-        if (i % 8 == 7) __syncwarp();  // Bounds the loads in flight, and their registers.
-      }
+    if (params_.selection_bias != nullptr && router_.has_rare_keys()) {
+      AddSelectionBias([&](float z) { return router_.bias_on_logits ? z : RareScore(z); });
+    } else if (params_.selection_bias != nullptr) {
+      AddSelectionBias([&](float z) { return Score(z); });
     }
     if (router_.uses_groups()) MaskGroups();
 
@@ -89,6 +85,7 @@ class TokenRouter {
   // The score of each lane's expert. It may lack a common divisor, which Weigh then supplies.
   __device__ float ScoreOf(int expert) const {
     const float logit = expert == kNoExpert ? -INFINITY : logits_[expert];
+    if (router_.has_rare_score()) return expert == kNoExpert ? 0 : RareScore(logit);
     const float score = router_.softmax_of_chosen()
                             ? Exp(logit - ValueOfKey(__reduce_max_sync(kAllLanes, RankKey(logit))))
                             : Score(logit);
@@ -96,7 +93,7 @@ class TokenRouter {
   }
 
   __device__ float Weigh(int expert, float score) const {
-    if (router_.renormalize) score = __fdividef(score, WarpSum(score) + router_.epsilon);
+    if (router_.renormalize) score = __fdividef(score, router_.DivisorFor(WarpSum(score)));
     if (expert == kNoExpert) return 0;
     return score * router_.scale * (params_.expert_scales ? params_.expert_scales[expert] : 1);
   }
@@ -113,6 +110,24 @@ class TokenRouter {
     const float sigmoid = Reciprocal(1 + power);
     const float unless_softmax = router_.scoring == Scoring::kSigmoid ? sigmoid : logit;
     return softmax ? power * inverse_sum_ : unless_softmax;
+  }
+
+  // In place of Score, if the router has_rare_score. It then has no groups.
+  __device__ float RareScore(float logit) const {
+    if (router_.scoring == Scoring::kSqrtSoftplus) return SqrtSoftplus(logit);
+    return TimesSigmoid(1, SoftCap(logit, router_.logit_cap));
+  }
+
+  // Each key goes from a logit to `of_logit(logit)` plus its expert's bias.
+  template <typename OfLogit>
+  __device__ void AddSelectionBias(const OfLogit& of_logit) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const float bias = params_.selection_bias[min(ExpertAt(i), last_expert())];
+      const std::uint32_t key = RankKey(of_logit(ValueOfKey(keys_[i])) + bias);
+      keys_[i] = keys_[i] ? key : 0;
+      if (i % 8 == 7) __syncwarp();  // Bounds the loads in flight, and their registers.
+    }
   }
 
   // Each group is scored by `team` neighbouring lanes.

@@ -34,7 +34,7 @@ class TokenSum {
     const bool has_shared = sum_.shared.data != nullptr;
     const auto read_shared = [&](int p) { return Read(sum_.shared, has_shared ? token_ : -1, p); };
     const Bits early_shared = kNorm ? Bits{} : read_shared(0);  // A norm has no registers for it.
-    const float gate = sum_.gates ? sum_.gates[token_] : 1;
+    const float gate = (sum_.gates ? sum_.gates[token_] : 1) * params_.spec.shared_scale;
     FloatPacket totals[kPackets] = {};
 #pragma unroll 1
     for (int first = 0; first < routes_; first += kInFlight) {

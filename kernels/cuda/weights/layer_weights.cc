@@ -3,7 +3,7 @@
 namespace expertd::gpu {
 
 LayerWeights::LayerWeights(const Residency& residency, int layer, Arena& arena)
-    : spec(residency.spec),
+    : spec(residency.OwnSpec(layer)),
       experts(residency.experts),
       router(arena.Take(RouterLayout(spec).bytes())) {
   for (int number = static_cast<int>(Role::kRouterBias); number < kNumRoles; ++number) {

@@ -11,8 +11,8 @@ namespace {
 
 // What model classes call the parts that hold the decoder layers. A name begins with any number of
 // these: none from AutoModel, and several from a multimodal model.
-constexpr std::array kWrappers = {"model.", "language_model.", "backbone.", "transformer.",
-                                  "thinker."};
+constexpr std::array kWrappers = {"model.",       "language_model.", "backbone.",
+                                  "transformer.", "thinker.",        "llm."};
 
 // Parts of a block that some families keep directly in the layer.
 constexpr std::array kLooseParts = {"experts.", "router.", "shared_mlp."};
@@ -53,6 +53,8 @@ std::optional<PlaceInBlock> PlaceOf(const Architecture& architecture, std::strin
                         (Consume(tensor, architecture.block) || Consume(tensor, "mlp."));
   const auto begins = [&](const char* part) { return tensor.starts_with(part); };
   if (!in_block && std::ranges::none_of(kLooseParts, begins)) return std::nullopt;
+  const bool of_router = begins("gate.") || begins("router.");
+  if (of_router && architecture.OwnSpec(*layer).router.at_caller) return std::nullopt;
   return PlaceInBlock{*layer, std::string(tensor)};
 }
 

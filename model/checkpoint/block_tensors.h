@@ -17,7 +17,7 @@ struct PlaceInBlock {
   std::string name;  // What follows the block's own name, such as "gate.weight".
 };
 
-// Nothing if the tensor lies outside the MoE blocks.
+// Nothing if the tensor lies outside the MoE blocks, or in a router that is the caller's.
 std::optional<PlaceInBlock> PlaceOf(const Architecture& architecture, std::string_view tensor);
 
 // The checkpoint's name for each tensor of one block, by its name within the block.

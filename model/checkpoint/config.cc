@@ -161,6 +161,18 @@ float Config::GetLimit(const std::string& key, float fallback) {
   return infinite ? std::numeric_limits<float>::max() : Get(key, fallback);
 }
 
+std::vector<float> Config::GetLimits(const std::string& key) {
+  keys_read_.insert(OwnKey(key));
+  if (Has(key) && !IsList(key)) Refuse(key, "a list of numbers");
+  std::vector<float> limits;
+  for (const Json& limit : At(key)) {
+    Config entry(Json{{OwnKey(key), limit}});
+    limits.push_back(entry.GetLimit(OwnKey(key), 0));
+    status_.Update(entry.status());
+  }
+  return limits;
+}
+
 void Config::RefuseLayerOverrides() {
   for (const Json& overrides : GetNullable("per_layer_config", Json::object())) {
     for (const std::string& key : keys_read_) {

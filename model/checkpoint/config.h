@@ -57,6 +57,9 @@ class Config {
   // For an upper bound. Infinity gives the largest float.
   float GetLimit(const std::string& key, float fallback);
 
+  // A list of them, in which a null is 0. Empty if the key is absent or null.
+  std::vector<float> GetLimits(const std::string& key);
+
   // The value that the key's text stands for.
   template <typename Value>
   Value Choose(const std::string& key, Value fallback,

@@ -1,6 +1,7 @@
 #include "model/checkpoint/families.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -12,7 +13,9 @@ namespace {
 
 const Family* FindFamily(const std::string& model_type) {
   static const std::map<std::string, std::string> other_names = {
-      {"qwen3_omni_moe_thinker", "qwen3_omni_moe"}};
+      {"inkling_mm_model", "inkling"},
+      {"qwen3_omni_moe_thinker", "qwen3_omni_moe"},
+      {"step3p5", "step3p7"}};
   std::string name(absl::StripSuffix(model_type, "_text"));
   if (other_names.contains(name)) name = other_names.at(name);
   const auto family = std::ranges::find(Families(), name, &Family::model_type);
@@ -75,6 +78,9 @@ absl::StatusOr<Architecture> ReadArchitecture(Config& config) {
   config.RefuseLayerOverrides();
   EXPERTD_RETURN_IF_ERROR(config.status());
   EXPERTD_RETURN_IF_ERROR(Validate(model.spec));
+  for (const int layer : std::views::keys(model.overrides)) {
+    EXPERTD_RETURN_IF_ERROR(About(absl::StrCat("layer ", layer), Validate(model.OwnSpec(layer))));
+  }
   return model;
 }
 

@@ -73,7 +73,7 @@ class LayerLocator {
   absl::StatusOr<StoredMatrices> Locate() {
     EXPERTD_RETURN_IF_ERROR(RefuseOtherFormats(block_.tensors));
     StoredMatrices matrices;
-    for (const MatrixId id : MatricesOf(spec(), layer_)) {
+    for (const MatrixId id : MatricesOf(architecture_.OwnSpec(layer_), layer_)) {
       EXPERTD_ASSIGN_OR_RETURN(matrices[id], LocateOne(id));
     }
     EXPERTD_RETURN_IF_ERROR(CheckNoScaleIsLost(matrices));
@@ -153,7 +153,8 @@ class LayerLocator {
                            .whole = WholeShapeOf(id.role, name),
                            .is_vector = IsVector(id.role)};
     if (name.fused) {
-      const bool interleaved = architecture_.stacking == Stacking::kInterleaved && !name.in_halves;
+      const bool interleaved =
+          name.interleaved || (architecture_.stacking == Stacking::kInterleaved && !name.in_halves);
       const bool is_up =
           id.role == Role::kUp || id.role == Role::kUpBias || id.role == Role::kSharedUp;
       matrix.output_step = interleaved ? 2 : 1;

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace expertd {
 namespace {
@@ -115,6 +117,15 @@ std::vector<int> SparseTypesOrFrequency(Config& config, int count, std::int64_t 
                      [&](int layer) { return layer >= dense && layer % step == 0; });
 }
 
+std::vector<int> ErnieLayers(Config& config, int count) {
+  const int step = Step(config, "moe_layer_interval");
+  const auto first = config.Get("moe_layer_start_index", std::int64_t{1});
+  const auto last = config.Get("moe_layer_end_index", std::int64_t{-1});
+  return LayersWhere(NumLayers(config, count), [&](int layer) {
+    return (layer + 1) % step == 0 && layer >= first && (last == -1 || layer <= last);
+  });
+}
+
 std::vector<int> FlintLayers(Config& config, int count) {
   return UnlistedLayers(config, count, Step(config, "decoder_sparse_step"), {0, 1});
 }
@@ -129,8 +140,36 @@ std::vector<int> JambaLayers(Config& config, int count) {
   return LayersWhere(NumLayers(config, count), [&](int layer) { return layer % period == offset; });
 }
 
+std::vector<int> KolibriLayers(Config& config, int count) {
+  return UnlistedLayers(config, count, /*step=*/1, {0, 1});
+}
+
+// A decoder layer has two attention modules, and num_hidden_layers counts those.
+std::vector<int> LongcatLayers(Config& config, int count) {
+  count = Limited(config, "num_layers", config.Get("num_layers", count));
+  return LayersWhere(NumLayers(config, 2 * count) / 2, [](int /*layer*/) { return true; });
+}
+
 std::vector<int> MiniMaxM3Layers(Config& config, int count) {
   return SparseTypesOrFrequency(config, count, 0);
+}
+
+std::vector<int> StepLayers(Config& config, int count) {
+  const char* key = "moe_layers_enum";
+  if (config.Has("mlp_layer_types") || !config.Has(key)) {
+    return SparseTypesOrFrequency(config, count, config.Has("moe_layer_freq") ? 0 : 3);
+  }
+  LayerList listed;
+  if (config.IsList(key)) {
+    listed = config.Get(key, listed);
+  } else {
+    const std::string text = config.Get(key, "");
+    for (const absl::string_view number : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+      if (!absl::SimpleAtoi(number, &listed.emplace_back())) config.Refuse(key, "a list of layers");
+    }
+  }
+  return LayersWhere(NumLayers(config, count),
+                     [&](int layer) { return std::ranges::contains(listed, layer); });
 }
 
 }  // namespace expertd

@@ -53,9 +53,13 @@ std::vector<int> TypesOrFirstKAndFrequency(Config& config, int count) {
 }
 
 // The rules of single families.
+std::vector<int> ErnieLayers(Config& config, int count);
 std::vector<int> FlintLayers(Config& config, int count);
 std::vector<int> Gemma4Layers(Config& config, int count);
 std::vector<int> JambaLayers(Config& config, int count);
+std::vector<int> KolibriLayers(Config& config, int count);
+std::vector<int> LongcatLayers(Config& config, int count);
 std::vector<int> MiniMaxM3Layers(Config& config, int count);
+std::vector<int> StepLayers(Config& config, int count);
 
 }  // namespace expertd

@@ -61,6 +61,36 @@ inline void MuseSpark(Config& config, Architecture& model) {
   spec.gain_before_output_norm = true;
 }
 
+inline void Cohere2(Config& config, Architecture& model) {
+  LayerSpec& spec = model.spec;
+  spec.router.scoring =
+      config.Choose("expert_selection_fn", Scoring::kSoftmax,
+                    {{"sigmoid", Scoring::kSigmoid}, {"softmax", Scoring::kSoftmax}});
+  NormTopK<true>(config, model);
+  if (spec.router.scoring == Scoring::kSoftmax) spec.router.renormalize = true;
+  CountedShared<0>(config, model);
+  if (spec.shared_width == 0) return;
+  spec.shared_scale = spec.router.scale =
+      config.Choose("shared_expert_combination_strategy", 0.5F, {{"average", 0.5F}, {"sum", 1.0F}});
+}
+
+// As vLLM 0.36 reads it.
+inline void KimiK3(Config& config, Architecture& model) {
+  LayerSpec& spec = model.spec;
+  config.AllowNulls({"activation_situ_beta", "activation_situ_linear_beta", "n_shared_experts",
+                     "routed_expert_hidden_size"});
+  config.Expect("use_grouped_topk", true);
+  if (config.Choose("hidden_act", false, {{"silu", false}, {"situ", true}})) {
+    spec.activation = {.function = Function::kSitu,
+                       .limit = config.Get("activation_situ_beta", 1.0F),
+                       .up_limit = config.Get("activation_situ_linear_beta", 0.0F)};
+  }
+  spec.latent_size = config.Get("routed_expert_hidden_size", 0);
+  if (spec.latent_size > 0 && config.Get("latent_moe_use_norm", false)) {
+    spec.sum_norm = NormWithGain(config, "rms_norm_eps", 1e-6F, /*gain_center=*/0);
+  }
+}
+
 inline void Custom(Config& config, Architecture& model) {
   const auto listed = config.Get("moe_layers", std::vector<int>());
   if (!listed.empty() && std::ranges::max(listed) > model.layers.back()) {

@@ -5,6 +5,7 @@
 #include <climits>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "model/checkpoint/config.h"
 #include "model/checkpoint/families.h"
@@ -43,6 +44,51 @@ inline void ClampedSwiglu(Config& config, Architecture& model) {
   activation = kClampedSwiglu;
   activation.limit = config.GetLimit("swiglu_limit", kClampedSwiglu.limit);
   activation.alpha = config.Get("swiglu_alpha", kClampedSwiglu.alpha);
+}
+
+// The shared expert keeps hidden_act.
+inline void ClampedSiluIfRouted(Config& config, Architecture& model) {
+  HiddenAct(config, model);
+  model.spec.has_shared_activation = true;
+  model.spec.shared_activation = model.spec.activation;
+  ClampedSilu(config, model);
+}
+
+// Each layer has a limit for its routed experts and one for its shared expert. 0 is none.
+inline void CappedSiluByLayer(Config& config, Architecture& model) {
+  const auto activations = [&](const char* key) {
+    std::vector<Activation> list;
+    for (const float limit : config.GetLimits(key)) {
+      list.push_back(
+          {.function = limit == 0 ? Function::kSilu : Function::kCappedSilu, .limit = limit});
+    }
+    const std::size_t layers = model.layers.back() + 1;
+    if (!list.empty() && list.size() < layers)
+      config.Refuse(key, "as long as num_hidden_layers says");
+    list.resize(layers);
+    return list;
+  };
+  const std::vector<Activation> routed = activations("swiglu_limits");
+  const std::vector<Activation> shared = activations("swiglu_limits_shared");
+  for (const int layer : model.layers) {
+    if (!routed[layer].clamps() && !shared[layer].clamps()) continue;
+    if (model.spec.activation.function != Function::kSilu) OnlySilu(config, model);
+    model.overrides[layer] = {.activation = routed[layer], .shared_activation = shared[layer]};
+  }
+}
+
+inline void Inkling2Situ(Config& config, Architecture& model) {
+  const char* up_key = "mlp_up_softcap";
+  model.spec.activation = {.function = Function::kSitu,
+                           .limit = config.Get("mlp_gate_softcap", 4.0F),
+                           .up_limit = config.Get(up_key, 25.0F)};
+  if (model.spec.activation.up_limit == 0) config.Refuse(up_key, "above 0");
+}
+
+// In the published configs, intermediate_size is the experts' width.
+inline void InklingWidth(Config& config, Architecture& model) {
+  if (!config.Has("dense_intermediate_size")) return;
+  model.spec.expert_width = config.Get("intermediate_size", 24576);
 }
 
 inline void NoMlpBias(Config& config, Architecture& /*model*/) { config.Expect("mlp_bias", false); }

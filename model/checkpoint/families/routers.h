@@ -1,6 +1,10 @@
 // The parts of blocks that say how experts are chosen and weighted.
 #pragma once
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
 #include "model/checkpoint/config.h"
 #include "model/checkpoint/families.h"
 
@@ -15,6 +19,15 @@ inline void Sigmoid(Config& config, Architecture& model) {
 
 inline void BiasedSigmoid(Config& config, Architecture& model) {
   Sigmoid(config, model);
+  model.spec.router.has_selection_bias = true;
+}
+
+// For the families that give the name of an activation.
+template <Scoring kDefault>
+void BiasedChosenScores(Config& config, Architecture& model) {
+  model.spec.router.scoring =
+      config.Choose("scoring_func", kDefault,
+                    {{"sigmoid", Scoring::kSigmoid}, {"sqrtsoftplus", Scoring::kSqrtSoftplus}});
   model.spec.router.has_selection_bias = true;
 }
 
@@ -48,6 +61,25 @@ void GuardedAndScaled(Config& config, Architecture& model) {
 }
 
 // Whole routers.
+
+// For a router that needs more than a token's hidden state, or that RouterSpec cannot express.
+inline void RoutedByCaller(Config& /*config*/, Architecture& model) {
+  model.spec.router.at_caller = true;
+}
+
+// DeepSeek-V4 looks these layers' experts up by each token's id.
+inline void HashRoutedLayers(Config& config, Architecture& model) {
+  const auto kinds = config.GetNullable("mlp_layer_types", std::vector<std::string>());
+  const int first = kinds.empty() ? config.GetNullable("num_hash_layers", 3) : 0;
+  if (!kinds.empty() && kinds.size() < model.layers.size()) {
+    return config.Refuse("mlp_layer_types", "as long as num_hidden_layers says");
+  }
+  for (const int layer : model.layers) {
+    if (kinds.empty() ? layer < first : kinds[layer] == "hash_moe") {
+      model.overrides[layer].routed_by_caller = true;
+    }
+  }
+}
 
 template <int kGroups, int kKeptGroups, float kScale>
 void TopTwoGroups(Config& config, Architecture& model) {
@@ -100,6 +132,29 @@ inline void DbrxRouter(Config& config, Architecture& model) {
   const char* key = "ffn_config.moe_normalize_expert_weights";
   config.Expect(key, 1);
   model.spec.router.renormalize = !config.IsNull(key);
+}
+
+inline void ErnieRouter(Config& config, Architecture& model) {
+  RouterSpec& router = model.spec.router;
+  router.has_selection_bias = true;
+  router.renormalize = true;
+  router.min_sum = config.Get("moe_norm_min", 1e-12F);
+}
+
+inline void KolibriRouter(Config& config, Architecture& model) {
+  BiasedSigmoid(config, model);
+  model.spec.router.bias_on_logits = true;
+}
+
+inline void LagunaRouter(Config& config, Architecture& model) {
+  config.Expect("moe_apply_router_weight_on_input", false);
+  BiasedSigmoid(config, model);
+  model.spec.router.logit_cap = std::max(config.Get("moe_router_logit_softcapping", 0.0F), 0.0F);
+}
+
+inline void StepRouter(Config& config, Architecture& model) {
+  config.Expect("norm_expert_weight", true);
+  BiasedSigmoid(config, model);
 }
 
 inline void Lfm2Router(Config& config, Architecture& model) {

@@ -16,7 +16,9 @@ inline absl::Status Describe(const MatrixTensors& tensors, const Quantization& q
       if (tensors.Has({spent})) EXPERTD_RETURN_IF_ERROR(tensors.Open({spent}).status());
     }
   }
-  return tensors.CheckShape(matrix.codes, {matrix.AsStored(matrix.whole)});
+  std::vector<Shape> shapes = {matrix.AsStored(matrix.whole)};
+  if (matrix.is_vector) shapes.push_back({1, matrix.whole.outputs});  // As ERNIE's bias is.
+  return tensors.CheckShape(matrix.codes, shapes);
 }
 
 inline StoredFormat Row() {

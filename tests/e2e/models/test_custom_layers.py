@@ -7,7 +7,7 @@ import torch
 from checkpoints import random_tokens
 from families import EXPERTS, HIDDEN, TOP_K, WIDTH
 from oracle import check_checkpoint, worst_row
-from programs import Server
+from programs import Server, refusal
 from safetensors.torch import save_file
 
 LATENT = 224
@@ -99,6 +99,59 @@ def test_a_latent_block_with_norms_follows_its_formula(config, device, tmp_path)
             1, "--routed_only", hidden_states=v, topk_ids=ids, topk_weights=weights
         )
     worst_row(reply["output"], routed(v.float(), ids, weights))
+
+
+KIMI_K3 = {
+    "model_type": "kimi_k3",
+    "text_config": SIZES
+    | {
+        "model_type": "kimi_linear",
+        "first_k_dense_replace": 1,
+        "hidden_act": "situ",
+        "activation_situ_beta": 0.7,
+        "activation_situ_linear_beta": 1.5,
+        "num_shared_experts": 1,
+        "routed_expert_hidden_size": LATENT,
+        "latent_moe_use_norm": True,
+        "rms_norm_eps": 0.125,
+        "routed_scaling_factor": 2.0,
+    },
+}
+
+
+def test_kimi_k3_follows_its_formula_and_is_not_summed_over_shards(device, tmp_path):
+    shapes = {
+        "gate.weight": (EXPERTS, HIDDEN),
+        "gate.e_score_correction_bias": (EXPERTS,),
+        "routed_expert_down_proj.weight": (LATENT, HIDDEN),
+        "routed_expert_norm.weight": (LATENT,),
+        "routed_expert_up_proj.weight": (HIDDEN, LATENT),
+    }
+    shared = [f"shared_experts.{part}_proj.weight" for part in ("gate", "up", "down")]
+    routed = [[f"experts.{e}.w{number}.weight" for number in (1, 3, 2)] for e in range(EXPERTS)]
+    for names, size in [(shared, HIDDEN), *((names, LATENT) for names in routed)]:
+        shapes |= zip(names, [(WIDTH, size), (WIDTH, size), (size, WIDTH)], strict=True)
+    prefix = "language_model.model.layers.1.block_sparse_moe."
+    tensors = save_layer(tmp_path, KIMI_K3, prefix, shapes)
+    router, bias, into, gain, out_of, *_ = tensors.values()
+
+    def expert(names, v):
+        gate, up, down = (tensors[name] for name in names)
+        g, u = v @ gate.T, v @ up.T
+        return (0.7 * (g / 0.7).tanh() * g.sigmoid() * 1.5 * (u / 1.5).tanh()) @ down.T
+
+    def block(x):
+        scores = (x[0] @ router.T).sigmoid()
+        ids = (scores + bias).topk(TOP_K).indices
+        weights = torch.zeros_like(scores).scatter(1, ids, scores.gather(1, ids))
+        weights *= 2 / weights.sum(1, keepdim=True)
+        total = sum(weights[:, e, None] * expert(routed[e], x[0] @ into.T) for e in range(EXPERTS))
+        return (gain * normalized(total, 0.125)) @ out_of.T + expert(shared, x[0])
+
+    check_checkpoint(tmp_path, device, block)
+    with Server(f"--model={tmp_path}", f"--device={device}", "--experts=0-5") as shard:
+        arguments = shard.forward_arguments(1, {"hidden_states": random_tokens(1)})
+        assert "norm on the sum" in refusal("expertctl", *arguments, "--allow_partial")
 
 
 def test_a_layer_routed_by_its_caller_follows_its_formula(device, tmp_path):

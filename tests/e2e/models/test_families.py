@@ -1,10 +1,12 @@
 """Every family against transformers, through the real server and client."""
 
+import expertd
 import pytest
 import torch
 from checkpoints import (
     edit_config,
     edit_tensors,
+    is_routed_by_caller,
     load_oracle,
     moe_block,
     moe_layers,
@@ -12,9 +14,9 @@ from checkpoints import (
     random_tokens,
 )
 from families import FAMILIES, OTHER_FAMILIES
-from oracle import check_block, check_checkpoint, served_layers, worst_row
-from programs import Server
-from remote_models import check_logits, load
+from oracle import check_block, check_checkpoint, check_experts, served_layers, worst_row
+from programs import Server, strip
+from remote_models import TOKENS, check_logits, load, serve
 
 TEXT_ONLY = ["gemma4_text", "llama4_text", "qwen3_5_moe_text"]
 
@@ -35,10 +37,12 @@ def test_another_family_agrees_on_the_server_and_as_a_whole(family, device, tmp_
     random_model(family).save_pretrained(tmp_path)
     local = load_oracle(tmp_path)
     with Server(f"--model={tmp_path}", f"--device={device}") as server, torch.no_grad():
-        assert server.describe()["family"] == family
+        assert server.describe()["family"] == family.removesuffix("_mm_model")
         assert served_layers(server) == moe_layers(local)
         for layer in moe_layers(local):
-            check_block(server, layer, moe_block(local, layer), random_tokens(40))
+            block = moe_block(local, layer)
+            check = check_experts if is_routed_by_caller(block) else check_block
+            check(server, layer, block, random_tokens(40))
         remote = load(tmp_path, server.target)
         assert type(remote) is type(local)
         check_logits(*(getattr(model, "thinker", model) for model in (remote, local)))
@@ -47,6 +51,10 @@ def test_another_family_agrees_on_the_server_and_as_a_whole(family, device, tmp_
 @pytest.mark.parametrize(
     ("family", "options"),
     [
+        (
+            "cohere2_moe",
+            {"expert_selection_fn": "softmax", "shared_expert_combination_strategy": "sum"},
+        ),
         ("deepseek_v2", {"topk_method": "greedy"}),
         ("gpt_oss", {"intermediate_size": 160}),  # As published, down is square.
         ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
@@ -76,6 +84,39 @@ def test_kimi_is_deepseek_v3_under_another_name_and_root(device, tmp_path):
     edit_config(tmp_path, model_type="kimi_k25", text_config=text_config, hidden_size=1)
     edit_tensors(tmp_path, lambda t: t.update({f"language_model.{n}": t.pop(n) for n in list(t)}))
     check_checkpoint(tmp_path, device, block)
+
+
+@pytest.mark.parametrize("family", ["axk1", "deepseek_v4", "inkling_mm_model"])
+def test_the_callers_part_of_a_block_survives_stripping_and_saving(family, tmp_path):
+    random_model(family).save_pretrained(tmp_path / "whole")
+    with serve(tmp_path / "whole") as server, torch.no_grad():
+        whole = load(tmp_path / "whole", server.target)
+        whole.save_pretrained(tmp_path / "saved")
+        for folder in (strip(tmp_path / "whole", tmp_path / "stripped"), tmp_path / "saved"):
+            assert torch.equal(load(folder, server.target)(TOKENS).logits, whole(TOKENS).logits)
+
+
+def test_a_layers_own_options_are_part_of_the_models_identity(tmp_path):
+    random_model("bailing_hybrid").save_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        for limits in ([0, 0.25], [0, 0]):
+            with pytest.raises(
+                ValueError, match=r"config makes layers\.1\.(swiglu_limit|hidden_act)"
+            ):
+                load(tmp_path, server.target, expert_swiglu_limit_list=limits)
+        edit_config(tmp_path, expert_swiglu_limit_list=[0, 0.25])
+        with pytest.raises(expertd.Error, match="fingerprint"):
+            load(tmp_path, server.target)
+
+
+def test_deepseek_v41_has_the_experts_of_v4_and_leaves_every_router_to_the_caller(tmp_path):
+    model = random_model("deepseek_v4", mlp_layer_types=["hash_moe"] * 2)
+    model.save_pretrained(tmp_path)
+    block = moe_block(load_oracle(tmp_path), 1)
+    edit_config(tmp_path, model_type="deepseek_v41", text_config=model.config.to_dict())
+    edit_tensors(tmp_path, lambda t: t.update({"layers.1.ffn.gate.bias_vl": torch.ones(12)}))
+    with serve(tmp_path) as server, torch.no_grad():
+        check_experts(server, 1, block, random_tokens(40))
 
 
 def test_qwen3_vl_is_read_in_either_orientation(device, tmp_path):

@@ -6,7 +6,7 @@ import re
 
 import torch
 import transformers
-from families import HIDDEN, tiny_config
+from families import EXPERTS, HIDDEN, tiny_config
 from safetensors.torch import load_file, save_file
 
 
@@ -24,7 +24,9 @@ def random_model(model_type, dtype=torch.bfloat16, **overrides):
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, dtype=dtype)
     for name, tensor in model.state_dict().items():
-        if name.endswith("scale"):
+        if name.endswith("tid2eid"):
+            tensor.random_(EXPERTS)
+        elif name.endswith("scale"):
             tensor.uniform_(0.5, 1.5)
         elif name.endswith(("bias", "expert_norm.weight")):
             tensor.normal_(std=0.2)
@@ -71,6 +73,11 @@ def moe_block(model, layer):
         block = copy.deepcopy(block)
         block.post_mlp_layernorm = torch.nn.Identity()
     return block
+
+
+def is_routed_by_caller(block):
+    kinds = ("InklingMoE", "LongcatFlashMoE", "PhimoeSparseMoeBlock", "ZayaSparseMoeBlock")
+    return type(block).__name__ in kinds or getattr(block, "is_hash", False)
 
 
 def random_tokens(tokens, hidden=HIDDEN, dtype=torch.bfloat16):

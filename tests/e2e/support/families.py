@@ -90,6 +90,16 @@ QWEN4 = (
     | GATED_SHARED
     | {"norm_topk_prob": False, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 )
+CLAMPED = {"swiglu_limit": 0.7}
+HY_V4 = V3 | LOW_RANK | INDEXER | CLAMPED
+KOLIBRI = QWEN | GATED_SHARED
+SMALL_SWA = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "unpadded_vocab_size": 32}
+INKLING = SMALL_SWA | {
+    "moe_intermediate_size": WIDTH,
+    "n_routed_experts": EXPERTS,
+    "route_scale": 1.5,
+}
+INKLING2 = INKLING | {"mlp_gate_softcap": 0.7, "mlp_up_softcap": 1.5}
 OTHER_FAMILIES = {
     "afmoe": QWEN | {"num_shared_experts": 1, "route_scale": 1.5},
     "aria": {
@@ -100,7 +110,22 @@ OTHER_FAMILIES = {
     },
     "axk1": V3 | LOW_RANK,
     "axk2": V3 | LOW_RANK | INDEXER,
+    "bailing_hybrid": V3_WITH_QWEN_SIZES
+    | HYBRID
+    | LOW_RANK
+    | {
+        "mlp_layer_types": ["sparse"] * 2,
+        "expert_swiglu_limit_list": [0, 0.5],
+        "share_expert_swiglu_limit_list": [0.3, 0],
+    },
     "beam": V3_WITH_QWEN_SIZES,
+    "cohere2_moe": SECOND_IS_SPARSE
+    | {
+        "intermediate_size": WIDTH,
+        "num_experts": EXPERTS,
+        "num_shared_experts": 2,
+        "expert_selection_fn": "sigmoid",
+    },
     "dbrx": {
         "d_model": HIDDEN,
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
@@ -112,8 +137,27 @@ OTHER_FAMILIES = {
         },
     },
     "deepseek_ocr2": V3 | {"topk_method": "group_limited_greedy"},
+    "deepseek_v4": CLAMPED
+    | INDEXER
+    | {
+        "moe_intermediate_size": WIDTH,
+        "n_routed_experts": EXPERTS,
+        "routed_scaling_factor": 2.5,
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "q_lora_rank": 32,
+        "o_lora_rank": 32,
+        "o_groups": 2,
+        "num_key_value_heads": 1,
+    },
     "dots1": V3_BY_COUNT,
     "dots3_note": V3 | LOW_RANK | INDEXER | {"shared_experts_intermediate_size": 48},
+    "ernie4_5_moe": {
+        "intermediate_size": 32,
+        "moe_intermediate_size": WIDTH,
+        "moe_num_experts": EXPERTS,
+        "moe_num_shared_experts": 1,
+        "moe_norm_min": 0.5,
+    },
     "exaone_moe": V3_WITH_QWEN_SIZES | {"num_shared_experts": 2},
     "flex_olmo": {"intermediate_size": WIDTH, "num_experts": EXPERTS, "norm_topk_prob": True},
     "flint": QWEN | GATED_SHARED | {"mlp_only_layers": [0], "norm_topk_prob": False},
@@ -137,6 +181,17 @@ OTHER_FAMILIES = {
     },
     "hunyuan_v1_moe": {"intermediate_size": WIDTH, "num_experts": EXPERTS, "head_dim": 32},
     "hy_v3": QWEN | {"num_shared_experts": 2, "router_scaling_factor": 1.5},
+    "hy_v4": HY_V4 | {"hidden_act": "relu"},
+    "hy_v4_vl": HY_V4,
+    "inkling_mm_model": INKLING | SECOND_IS_SPARSE | {"intermediate_size": 32},
+    "inkling2": INKLING2,
+    "inkling2_loop": INKLING2
+    | {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+        "n_layers_per_attn_res_block": 1,
+        "scoring_func": "sqrtsoftplus",
+    },
     "jamba": {
         "intermediate_size": WIDTH,
         "num_experts": EXPERTS,
@@ -145,7 +200,26 @@ OTHER_FAMILIES = {
         "use_mamba_kernels": False,
     },
     "kimi_linear": V3_WITH_QWEN_SIZES | HYBRID | {"n_shared_experts": 2, "linear_num_heads": 2},
+    "kolibri1": KOLIBRI,
+    "kolibri1_1": KOLIBRI
+    | {
+        "mlp_only_layers": [0],
+        "mlp_only_intermediate_size": 32,
+        "index_num_heads": 1,
+        "norm_topk_prob": True,
+    },
+    "laguna": QWEN
+    | GATED_SHARED
+    | {"moe_routed_scaling_factor": 1.5, "moe_router_logit_softcapping": 1.5},
     "lara_mini": QWEN | GATED_SHARED | HYBRID | {"norm_topk_prob": False},
+    "longcat_flash": LOW_RANK
+    | {
+        "num_hidden_layers": 4,
+        "ffn_hidden_size": 32,
+        "expert_ffn_hidden_size": WIDTH,
+        "n_routed_experts": EXPERTS,
+        "zero_expert_num": 4,
+    },
     "mellum": QWEN | SECOND_IS_SPARSE | {"norm_topk_prob": False},
     "mimo_v2_flash": GROUPED | {"num_attention_heads": 4},
     "minicpm5_moe": V3,
@@ -161,11 +235,25 @@ OTHER_FAMILIES = {
     },
     "mistral4": V3_BY_COUNT | LOW_RANK | {"norm_topk_prob": False},
     "mistral_large4": V3 | INDEXER,
+    "phimoe": MIXTRAL | {"num_experts_per_tok": 2},
     "qwen3_omni_moe": QWEN | {"norm_topk_prob": False, "decoder_sparse_step": 2},
     "qwen4_exp": QWEN4,
     "qwen4_moe": QWEN4 | HYBRID,
     "solar_open": GROUPED | {"n_shared_experts": 2},
+    "step3p7": {
+        "intermediate_size": 32,
+        "moe_intermediate_size": WIDTH,
+        "n_routed_experts": EXPERTS,
+        "share_expert_dim": 224,
+        "moe_router_scaling_factor": 1.5,
+        "num_sliding_attention_heads": 2,
+        "sliding_window": 4,
+        "mlp_layer_types": ["sparse"] * 2,
+        "swiglu_limits": [0.5, None],
+        "swiglu_limits_shared": [1.0, 0.3],
+    },
     "unlimited_ocr": V3,
+    "zaya": {"moe_intermediate_size": WIDTH, "num_experts": EXPERTS, "num_experts_per_tok": 1},
 }
 
 # The families that are published inside a multimodal model, and its vision part.
@@ -183,6 +271,7 @@ SMALL_VISION = {
     "num_attention_heads": 2,
 }
 PIXTRAL = SMALL_VISION | {"model_type": "pixtral"}
+INKLING2_VISION = SMALL_VISION | {"projection_hidden_dim": 32, "text_hidden_size": HIDDEN}
 OCR_VISION = {
     "sam_config": {
         "num_hidden_layers": 1,
@@ -207,6 +296,11 @@ VISION = {
     "gemma4": None,
     "glm4v_moe": QWEN_VISION,
     "glm5_next": QWEN_VISION | {"projection_intermediate_size": 32},
+    "hy_v4_vl": SMALL_VISION
+    | {"num_key_value_heads": 2, "out_hidden_size": HIDDEN, "max_image_size": 64},
+    "inkling_mm_model": {"n_layers": 3, "patch_size": 2, "temporal_patch_size": 2},
+    "inkling2": INKLING2_VISION,
+    "inkling2_loop": INKLING2_VISION | {"model_type": "inkling2_vision"},
     "llama4": {
         "num_hidden_layers": 1,
         "hidden_size": 32,
@@ -220,11 +314,13 @@ VISION = {
     "qwen3_omni_moe": QWEN_VISION | {"deepstack_visual_indexes": []},
     "qwen4_exp": QWEN_VISION,
     "qwen4_moe": QWEN_VISION,
+    "step3p7": SMALL_VISION,
     "unlimited_ocr": OCR_VISION,
     "qwen3_5_moe": QWEN_VISION,
     "qwen3_vl_moe": QWEN_VISION | {"deepstack_visual_indexes": []},
 }
 OTHER_PARTS = {
+    "inkling_mm_model": {"audio_config": {"n_mel_bins": 2, "mel_vocab_size": 2}},
     "dots3_note": {
         "audio_config": SMALL_VISION
         | {

@@ -2,7 +2,7 @@
 
 import torch
 from checkpoints import random_tokens
-from programs import Server
+from programs import Server, refusal
 from torch.overrides import TorchFunctionMode
 
 ROW_TOLERANCE = 0.02
@@ -61,6 +61,20 @@ def check_block(server, layer, block, x):
     fp8 = "FP8" in info["formats"] and info["device"].startswith("cuda")
     tolerance = FP8_ROW_TOLERANCE if fp8 else ROW_TOLERANCE
     return worst_row(reply["output"], expected.reshape(x.shape), tolerance), mode.near_ties
+
+
+def check_experts(server, layer, block, x):
+    """For a block that the caller routes. Only in DeepSeek-V4 has the server a shared expert."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(block.experts.num_experts, (len(x), 2), generator=generator)
+    weights = torch.rand(ids.shape, generator=generator)
+    expected = block.experts(x.float(), ids, weights)
+    if getattr(block, "is_hash", False):
+        expected += block.shared_experts(x.float())
+    reply = server.forward(layer, hidden_states=x, topk_ids=ids, topk_weights=weights)
+    worst_row(reply["output"], expected)
+    arguments = server.forward_arguments(layer, {"hidden_states": x})
+    assert f"router of layer {layer} of" in refusal("expertctl", *arguments)
 
 
 def served_layers(server):

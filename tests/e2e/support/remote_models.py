@@ -6,6 +6,7 @@ import re
 import expertd
 import torch
 import transformers
+from checkpoints import is_routed_by_caller
 from oracle import worst_row
 from programs import Server
 
@@ -38,7 +39,10 @@ def load(folder, target, **kwargs):
     assert not [record.getMessage() for record in warnings]
     assert not any(report.values()), report
     held = [name for name in model.state_dict() if re.search("expert|router|shared_mlp", name)]
-    assert not [name for name in held if "vision" not in name]
+    # Some blocks stay with the caller, but for their experts.
+    split = [path for path, module in model.named_modules() if hasattr(module, "remote_experts")]
+    kept = tuple(f"{path}.{part}" for path in split for part in ("gate.", "router.", "shared_"))
+    assert not [name for name in held if "vision" not in name and not name.startswith(kept)]
     return model
 
 
@@ -49,12 +53,12 @@ def check_logits(remote, local, tokens=TOKENS, field="logits"):
     inputs = {}
 
     def record(module, args):
-        inputs[module] = args[0]
+        inputs.setdefault(module, []).append(args[0])
 
     def follow(module, args):
-        sent = inputs.pop(twins[module])
+        sent = inputs[twins[module]].pop(0)
         worst_row(sent, args[0])
-        return sent.bfloat16().float()
+        return (sent if is_routed_by_caller(module) else sent.bfloat16().float(), *args[1:])
 
     twins = {}
     for path, module in remote.named_modules():
@@ -69,6 +73,6 @@ def check_logits(remote, local, tokens=TOKENS, field="logits"):
     for hook in hooks:
         hook.remove()
     assert twins
-    assert not inputs
+    assert not any(inputs.values())
     worst_row(actual.flatten(0, 1), expected.flatten(0, 1))
     return actual, expected

@@ -7,6 +7,7 @@ config is first matched against the model as it would be with local blocks.
 import copy
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -20,7 +21,7 @@ from .blocks import block_paths, has_remote_blocks, with_local_blocks
 from .methods import override
 
 # What some checkpoints, and the adapters trained on them, call the module `mlp`.
-_PUBLISHED_BLOCK_NAME = "block_sparse_moe"
+_PUBLISHED_BLOCK_NAMES = ("block_sparse_moe", "ffn", "moe")
 # What precedes the names in a saved adapter.
 _PEFT_PREFIX = "base_model.model."
 
@@ -54,7 +55,7 @@ def _refuse(target: str) -> NoReturn:
 
 def _tensors_in_blocks(model: nn.Module, names: Iterable[str], prefix: str = "") -> list[str]:
     paths = block_paths(model)
-    paths += [path.removesuffix("mlp") + _PUBLISHED_BLOCK_NAME for path in paths]
+    paths += [re.sub(r"\bmlp\b", name, path) for path in paths for name in _PUBLISHED_BLOCK_NAMES]
     prefixes = tuple(f"{root}{path}." for root in (prefix, _PEFT_PREFIX) for path in paths)
     return sorted(name for name in names if name.startswith(prefixes))
 

@@ -18,7 +18,15 @@ _RETURN_A_PAIR = {"gpt_oss", "llama4"}
 # These families' decoder layers call `shared_mlp` without asking whether it is None.
 _ALWAYS_CALL_SHARED = {"granitemoehybrid"}
 # The classes of blocks that stay with the caller, and those of their children that servers run.
-_SPLIT_BLOCKS = {"AXK1MoE": ["gate", "experts", "shared_experts"]}
+_SPLIT_BLOCKS = {
+    "AXK1MoE": ["gate", "experts", "shared_experts"],
+    "InklingMoE": ["experts"],
+    "LongcatFlashMoE": ["experts"],
+    "PhimoeSparseMoeBlock": ["experts"],
+    "ZayaSparseMoeBlock": ["experts"],
+}
+# Likewise for a block of DeepSeek-V4 that routes by token ids.
+_HASH_BLOCK_PARTS = ["experts", "shared_experts"]
 # The experts in these parts of a multimodal model are the caller's.
 _OTHER_PARTS = re.compile(r"\b(talker|vis\w+)\.")
 # An attribute of a LocalBlock's owner: by name, the modules that were replaced, on the meta device.
@@ -57,7 +65,8 @@ class _RemoteModule(nn.Module):
 
 
 class RemoteBlock(_RemoteModule):
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Tensor:
+        """DeepSeek-V4 passes `input_ids` to all its blocks, even those that do not use them."""
         return self.call_servers(hidden_states)
 
 
@@ -77,6 +86,9 @@ class RemoteRoutedExperts(_RemoteModule):
     """For a block that stays with the caller. With no routes, the server finds them."""
 
     def forward(self, hidden_states: Tensor, ids: Tensor | None, weights: Tensor | None) -> Tensor:
+        if ids is not None and weights is not None:
+            # Where a token takes no expert, these blocks name any one, with a weight of 0.
+            ids = ids.masked_fill(weights == 0, -1)
         return self.call_servers(hidden_states, ids=ids, weights=weights)
 
 
@@ -119,7 +131,8 @@ def local_blocks(model: nn.Module) -> Iterator[LocalBlock]:
         for name, block in children.items():
             if not isinstance(getattr(block, "experts", None), nn.Module):
                 continue
-            if parts := _SPLIT_BLOCKS.get(type(block).__name__):
+            is_hash = getattr(block, "is_hash", False)
+            if parts := _HASH_BLOCK_PARTS if is_hash else _SPLIT_BLOCKS.get(type(block).__name__):
                 yield LocalBlock(layer, f"{path}.{name}", block, parts)
             else:
                 shared = ["shared_mlp"] if "shared_mlp" in children else []

@@ -1,8 +1,9 @@
 """Each architecture, with remote experts, against transformers."""
 
 import pytest
-from checkpoints import VISION, load_oracle, random_model
+from checkpoints import load_oracle, random_model
 from engines import VOCABULARY, check_logprobs, engine, generate, large, save_model
+from families import VISION
 from remote_models import serve
 from test_formats import CASES, quantize_checkpoint
 from vllm.config import ModelConfig

@@ -12,6 +12,7 @@ def register():
     import vllm
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
     from vllm.model_executor.models import registry
+    from vllm.v1.worker.gpu.sample import logprob
 
     if vllm.__version__.startswith("0.26."):
         from vllm import _custom_ops as ops
@@ -27,6 +28,8 @@ def register():
     ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attend
+    # Triton's interpreter is too slow for a real vocabulary.
+    logprob.compute_token_logprobs = lambda x, ids: x.float().log_softmax(-1).gather(-1, ids.long())
     # So local experts can be loaded, though not run.
     UnquantizedFusedMoEMethod.process_weights_after_loading = lambda *_: None
     # Otherwise each architecture costs another import of vLLM.

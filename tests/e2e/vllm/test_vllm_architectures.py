@@ -3,7 +3,7 @@
 import pytest
 from checkpoints import load_oracle, random_model
 from engines import VOCABULARY, check_logprobs, engine, generate, large, save_model
-from families import VISION
+from families import VISION, WIDTH
 from remote_models import serve
 from test_formats import CASES, quantize_checkpoint
 from vllm.config import ModelConfig
@@ -23,12 +23,27 @@ ALWAYS = {
     "qwen3_moe": {},
 }
 ON_REQUEST = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "axk1": {},
     "deepseek_v2": {},
+    "exaone_moe": {},
+    "flex_olmo": {},
     "gemma4": {"vocab_size_per_layer_input": VOCABULARY},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+    "glm4v_moe": {"use_qk_norm": False},
+    "granitemoe_swa": {},
+    "granitemoehybrid": NO_LINEAR_ATTENTION,
     "granitemoeshared": {},
+    "hunyuan_v1_moe": {},
+    "hy_v3": {
+        "first_k_dense_replace": 1,
+        "expert_hidden_dim": WIDTH,
+        "route_norm": True,
+        "qk_norm": True,
+    },
     "lfm2_moe": NO_LINEAR_ATTENTION,
     "llama4_text": {},
+    "mellum": {},
     "minimax_m2": {"rotary_dim": 128, "scoring_func": "sigmoid", "use_routing_bias": True},
     "olmoe": {},
     "qwen3_5_moe": NO_LINEAR_ATTENTION,

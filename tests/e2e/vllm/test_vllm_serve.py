@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +18,11 @@ from remote_models import serve
 from tools import free_ports
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def vllm_serve(folder, options, parallelism, log):
     """Yields the process, and the URL of its completions."""
@@ -28,7 +34,7 @@ def vllm_serve(folder, options, parallelism, log):
         command += [flag] if value is True else [flag, json.dumps(value)]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
-            eventually(lambda: "startup complete" in log.read_text() or process.poll(), 600)
+            eventually(lambda: is_listening(port) or process.poll() is not None, 600)
             assert process.poll() is None, log.read_text()
             yield process, f"http://127.0.0.1:{port}/v1/completions"
         finally:

@@ -76,6 +76,9 @@ class Backend {
   // same give the same bits.
   virtual std::string numerics() const = 0;
 
+  // `format` itself, or the one that it is widened to for lack of kernels.
+  virtual Format HeldAs(Format format) const { return format; }
+
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 
   // Allocates all weights and scratch, and loads them from `source`. Call it once. What does not

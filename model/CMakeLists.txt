@@ -2,6 +2,7 @@ add_library(expertd_model formats.cc layer_spec.cc layer_tensors.cc weight_sourc
 target_link_libraries(expertd_model PUBLIC expertd_tensor OpenMP::OpenMP_CXX)
 
 add_library(expertd_checkpoint
+  caller_matrices.cc
   demo.cc
   digest.cc
   fingerprint.cc
@@ -12,6 +13,8 @@ add_library(expertd_checkpoint
   checkpoint/config.cc
   checkpoint/families.cc
   checkpoint/families/table.cc
+  checkpoint/formats/integers.cc
+  checkpoint/formats/scales.cc
   checkpoint/formats/stored_format.cc
   checkpoint/locator.cc
   checkpoint/moe_layers.cc

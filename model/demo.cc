@@ -98,24 +98,27 @@ class DemoWeights final : public WeightSource {
   // Neighbouring blocks' scales differ, so that a mix-up shows.
   absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
     const Encoding stored = EncodingOf(id);
-    const float usual = DeviationOf(id.role) / DeviationOf(stored.codes);
+    const float usual = DeviationOf(id.role) / DeviationOf(stored.codes) / TensorScaleOf(id);
     const float power = std::exp2(std::floor(std::log2(usual)));
-    const std::array<float, 4> scales =
+    std::array<float, 4> scales =
         stored.scale_type == DType::kF8E8M0
             ? std::array{power / 2, power, power, power * 2}
             : std::array{usual * 0.6F, usual * 0.85F, usual * 1.1F, usual * 1.3F};
-    const MatrixShape grid = GridOf(ShapeOf(spec(), id.role), block);
-    ForEachRun(grid.outputs, 16L * grid.inputs, [&](std::int64_t first, std::int64_t count) {
-      for (std::int64_t row = first; row < first + count; ++row) {
-        const std::uint64_t seed = Hash(~SeedOf(id), row * block.outputs / stored.block.outputs);
-        for (int column = 0; column < grid.inputs; ++column) {
-          out[row * grid.inputs + column] =
-              scales[Hash(seed, column * block.inputs / stored.block.inputs) % scales.size()];
-        }
-      }
-    });
+    // Integer formats hold no more of a scale than checkpoints' F16 does.
+    RoundTo(stored.has_zero_points ? DType::kF16 : stored.scale_type, scales);
+    PickForBlocks(id, ~SeedOf(id), block, scales, out);
     return absl::OkStatus();
   }
+
+  absl::Status ReadZeroPoints(MatrixId id, MatrixShape block,
+                              std::span<std::int8_t> out) const override {
+    std::array<std::int8_t, 4> points = {};
+    if (EncodingOf(id).has_zero_points) points = {-2, -1, 0, 1};
+    PickForBlocks(id, SeedOf(id) + 1, block, points, out);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<float> ReadTensorScale(MatrixId id) const override { return TensorScaleOf(id); }
 
   absl::StatusOr<std::string> Sample(MatrixId id) const override {
     const Encoding stored = EncodingOf(id);
@@ -124,6 +127,31 @@ class DemoWeights final : public WeightSource {
   }
 
  private:
+  // Fills `out` with one of `choices` for each `block`, the same throughout a stored block.
+  template <typename Value>
+  void PickForBlocks(MatrixId id, std::uint64_t seed, MatrixShape block,
+                     const std::array<Value, 4>& choices, std::span<Value> out) const {
+    const MatrixShape stored = EncodingOf(id).block;
+    const MatrixShape grid = GridOf(ShapeOf(spec(), id.role), block);
+    ForEachRun(grid.outputs, 16L * grid.inputs, [&](std::int64_t first, std::int64_t count) {
+      for (std::int64_t row = first; row < first + count; ++row) {
+        const std::uint64_t row_seed = Hash(seed, row * block.outputs / stored.outputs);
+        for (int column = 0; column < grid.inputs; ++column) {
+          out[row * grid.inputs + column] =
+              choices[Hash(row_seed, column * block.inputs / stored.inputs) % choices.size()];
+        }
+      }
+    });
+  }
+
+  // It leaves the blocks' scales between 8 and 24, and differs between a gate and its up matrix.
+  float TensorScaleOf(MatrixId id) const {
+    const Encoding stored = EncodingOf(id);
+    if (!stored.has_tensor_scale) return 1;
+    return DeviationOf(id.role) / DeviationOf(stored.codes) /
+           static_cast<float>(8 + SeedOf(id) % 16);
+  }
+
   // Of the codes that ReadCodes draws, before any scale.
   static float DeviationOf(CodeType codes) {
     switch (codes) {
@@ -131,6 +159,10 @@ class DemoWeights final : public WeightSource {
         return 100;
       case CodeType::kE2M1:
         return 2.93F;  // With every code as likely as another.
+      case CodeType::kI4:
+        return 4.7F;
+      case CodeType::kI8:
+        return 74;
       case CodeType::kF32:
       case CodeType::kBF16:
       case CodeType::kF16:
@@ -159,7 +191,7 @@ class DemoWeights final : public WeightSource {
 
   absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
     const Encoding stored = EncodingOf(id);
-    if (InfoOf(stored.codes).bits < 8) {
+    if (InfoOf(stored.codes).bits < 8 || stored.codes == CodeType::kI8) {
       std::array<std::uint8_t, kLevels> every_byte = {};
       std::iota(every_byte.begin(), every_byte.end(), 0);
       Pick<std::uint8_t>(SeedOf(id), every_byte.data(), out);

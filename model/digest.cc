@@ -37,21 +37,39 @@ std::uint64_t HashInChunks(std::span<const std::byte> bytes) {
 
 }  // namespace
 
+void HashingSource::Record(MatrixId id, Part part, std::span<const std::byte> bytes) const {
+  const std::uint64_t hash = HashInChunks(bytes);
+  const MutexLock lock(mutex_);
+  hashes_[id].*part = hash;
+}
+
 absl::Status HashingSource::ReadCodes(MatrixId id, std::span<std::byte> out) const {
   EXPERTD_RETURN_IF_ERROR(source_.ReadCodes(id, out));
-  const std::uint64_t hash = HashInChunks(out);
-  const MutexLock lock(mutex_);
-  hashes_[id].codes = hash;
+  Record(id, &Hashes::codes, out);
   return absl::OkStatus();
 }
 
+// In a block other than the stored one, scales and zero points are repeated to suit a backend.
 absl::Status HashingSource::ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const {
   EXPERTD_RETURN_IF_ERROR(source_.ReadScales(id, block, out));
-  if (block != EncodingOf(id).block) return absl::OkStatus();  // Repeated to suit a backend.
-  const std::uint64_t hash = HashInChunks(std::as_bytes(out));
-  const MutexLock lock(mutex_);
-  hashes_[id].scales = hash;
+  if (block == EncodingOf(id).block) Record(id, &Hashes::scales, std::as_bytes(out));
   return absl::OkStatus();
+}
+
+absl::Status HashingSource::ReadZeroPoints(MatrixId id, MatrixShape block,
+                                           std::span<std::int8_t> out) const {
+  EXPERTD_RETURN_IF_ERROR(source_.ReadZeroPoints(id, block, out));
+  const Encoding stored = EncodingOf(id);
+  if (stored.has_zero_points && block == stored.block)
+    Record(id, &Hashes::zero_points, std::as_bytes(out));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<float> HashingSource::ReadTensorScale(MatrixId id) const {
+  EXPERTD_ASSIGN_OR_RETURN(const float scale, source_.ReadTensorScale(id));
+  if (EncodingOf(id).has_tensor_scale)
+    Record(id, &Hashes::tensor_scale, std::as_bytes(std::span(&scale, 1)));
+  return scale;
 }
 
 HashingSource::Hashes HashingSource::HashesOf(MatrixId id) const {
@@ -66,6 +84,13 @@ absl::Status HashingSource::Complete(MatrixId id, std::vector<std::byte>& buffer
   if (!known.codes) {
     buffer.resize(stored.BytesOf(shape));
     EXPERTD_RETURN_IF_ERROR(ReadCodes(id, buffer));
+  }
+  if (stored.has_zero_points && !known.zero_points) {
+    std::vector<std::int8_t> zero_points(GridOf(shape, stored.block).elements());
+    EXPERTD_RETURN_IF_ERROR(ReadZeroPoints(id, stored.block, zero_points));
+  }
+  if (stored.has_tensor_scale && !known.tensor_scale) {
+    EXPERTD_RETURN_IF_ERROR(ReadTensorScale(id).status());
   }
   if (known.scales || !stored.quantized()) return absl::OkStatus();
   std::vector<float> scales(GridOf(shape, stored.block).elements());
@@ -86,9 +111,11 @@ absl::StatusOr<Digests> HashingSource::DigestsOf(
       if (may_go_on) EXPERTD_RETURN_IF_ERROR(may_go_on());
       EXPERTD_RETURN_IF_ERROR(Complete(id, buffer));
       const Hashes hashes = HashesOf(id);
-      const std::array both = {hashes.codes.value_or(0), hashes.scales.value_or(0)};
+      std::vector all = {hashes.codes.value_or(0), hashes.scales.value_or(0)};
+      if (hashes.zero_points) all.push_back(*hashes.zero_points);
+      if (hashes.tensor_scale) all.push_back(*hashes.tensor_scale);
       std::uint64_t& part = parts[IsPerExpert(id.role) ? 1 + index : 0];
-      part = Hash(std::span<const std::uint64_t>(both), part);
+      part = Hash(std::span(all), part);
     }
   }
   return digests;

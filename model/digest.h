@@ -17,9 +17,9 @@
 namespace expertd {
 
 // By layer, a digest in parts, so that holders of different experts can be compared: first a hash
-// of all that belongs to no routed expert, then one for each expert of a range. They cover codes
-// and scales, however the tensors are named, stacked or sharded. The dtypes and the layer's options
-// are left to the fingerprint.
+// of all that belongs to no routed expert, then one for each expert of a range. They cover codes,
+// scales and zero points, however the tensors are named, stacked or sharded. The dtypes and the
+// layer's options are left to the fingerprint.
 using Digests = std::map<int, std::vector<std::uint64_t>>;
 
 // Passes another source's weights on and hashes them as they go by, so that a server's digests are
@@ -38,14 +38,21 @@ class HashingSource final : public WeightSource {
   Encoding EncodingOf(MatrixId id) const override { return source_.EncodingOf(id); }
   absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override;
   absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override;
+  absl::Status ReadZeroPoints(MatrixId id, MatrixShape block,
+                              std::span<std::int8_t> out) const override;
+  absl::StatusOr<float> ReadTensorScale(MatrixId id) const override;
   absl::StatusOr<std::string> Sample(MatrixId id) const override { return source_.Sample(id); }
 
  private:
   struct Hashes {
     std::optional<std::uint64_t> codes;
     std::optional<std::uint64_t> scales;
+    std::optional<std::uint64_t> zero_points;
+    std::optional<std::uint64_t> tensor_scale;
   };
+  using Part = std::optional<std::uint64_t> Hashes::*;
 
+  void Record(MatrixId id, Part part, std::span<const std::byte> bytes) const;
   Hashes HashesOf(MatrixId id) const;
   // Reads what is missing of them. `buffer` is room for the codes.
   absl::Status Complete(MatrixId id, std::vector<std::byte>& buffer) const;

@@ -15,6 +15,7 @@ Encoding EncodingFor(Format format, MatrixShape shape) {
   Encoding encoding = InfoOf(format).weights;
   if (encoding.block.outputs == kWholeSide) encoding.block.outputs = shape.outputs;
   if (encoding.block.inputs == kWholeSide) encoding.block.inputs = shape.inputs;
+  encoding.fp8_activations = HasFp8Activations(format);
   return encoding;
 }
 
@@ -25,7 +26,10 @@ bool Holds(Format format, const Encoding& stored, MatrixShape shape) {
     return stored.block.*side >= shape.*side || stored.block.*side % held.block.*side == 0;
   };
   const bool exact_scales = held.scale_type == DType::kF32 || held.scale_type == stored.scale_type;
-  return stored.codes == held.codes && exact_scales &&
+  const bool nothing_lost = (held.has_zero_points || !stored.has_zero_points) &&
+                            (held.has_tensor_scale || !stored.has_tensor_scale) &&
+                            (stored.fp8_activations || !held.fp8_activations);
+  return stored.codes == held.codes && exact_scales && nothing_lost &&
          shape.inputs % InfoOf(format).input_multiple == 0 && aligned(&MatrixShape::outputs) &&
          aligned(&MatrixShape::inputs);
 }

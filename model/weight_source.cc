@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <memory>
+#include <ranges>
 
 #include "base/parallel.h"
 #include "base/status.h"
@@ -11,12 +12,19 @@
 namespace expertd {
 namespace {
 
-// The values of one row, from its codes and its blocks' scales.
+// The values of one row, from its codes and its blocks' scales and zero points.
 void Dequantize(const Encoding& encoding, const std::byte* codes, const float* scales,
-                std::span<float> row) {
+                const std::int8_t* zero_points, std::span<float> row) {
   switch (encoding.codes) {
     case CodeType::kE2M1:
       for (int i = 0; i < std::ssize(row); ++i) row[i] = kE2m1Values[NibbleAt(codes, i)];
+      break;
+    case CodeType::kI4:
+      for (int i = 0; i < std::ssize(row); ++i)
+        row[i] = static_cast<float>(NibbleAt(codes, i)) - kI4Offset;
+      break;
+    case CodeType::kI8:
+      for (int i = 0; i < std::ssize(row); ++i) row[i] = std::to_integer<std::int8_t>(codes[i]);
       break;
     case CodeType::kF32:
     case CodeType::kBF16:
@@ -25,7 +33,13 @@ void Dequantize(const Encoding& encoding, const std::byte* codes, const float* s
       Convert(InfoOf(encoding.codes).storage, codes, DType::kF32, row.data(), std::ssize(row));
       break;
   }
-  for (int i = 0; i < std::ssize(row); ++i) row[i] *= scales[i / encoding.block.inputs];
+  for (int first = 0; first < std::ssize(row); first += encoding.block.inputs) {
+    const float scale = *scales++;
+    const float zero_point = *zero_points++;
+    for (float& value : row.subspan(first) | std::views::take(encoding.block.inputs)) {
+      value = (value - zero_point) * scale;
+    }
+  }
 }
 
 }  // namespace
@@ -63,7 +77,13 @@ absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> o
   EXPERTD_RETURN_IF_ERROR(ReadCodes(id, {codes.get(), bytes}));
   const MatrixShape grid = stored.quantized() ? GridOf(shape, stored.block) : MatrixShape{};
   std::vector<float> scales(grid.elements());
-  if (stored.quantized()) EXPERTD_RETURN_IF_ERROR(ReadScales(id, stored.block, scales));
+  std::vector<std::int8_t> zero_points(grid.elements());
+  if (stored.quantized()) {
+    EXPERTD_RETURN_IF_ERROR(ReadScales(id, stored.block, scales));
+    EXPERTD_RETURN_IF_ERROR(ReadZeroPoints(id, stored.block, zero_points));
+    EXPERTD_ASSIGN_OR_RETURN(const float tensor_scale, ReadTensorScale(id));
+    for (float& scale : scales) scale *= tensor_scale;
+  }
 
   const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
   ForEachRun(shape.outputs, row_bytes, [&](std::int64_t first, std::int64_t count) {
@@ -71,14 +91,20 @@ absl::Status WeightSource::Read(MatrixId id, DType dtype, std::span<std::byte> o
     for (std::int64_t row = first; row < first + count; ++row) {
       std::byte* target = &out[row * shape.inputs * SizeOf(dtype)];
       if (stored.quantized()) {
-        Dequantize(stored, &codes[row * row_bytes],
-                   &scales[row / stored.block.outputs * grid.inputs], values);
+        const std::int64_t block = row / stored.block.outputs * grid.inputs;
+        Dequantize(stored, &codes[row * row_bytes], &scales[block], &zero_points[block], values);
         Convert(DType::kF32, values.data(), dtype, target, shape.inputs);
       } else {
         Convert(InfoOf(stored.codes).storage, &codes[row * row_bytes], dtype, target, shape.inputs);
       }
     }
   });
+  return absl::OkStatus();
+}
+
+absl::Status WeightSource::ReadZeroPoints(MatrixId /*id*/, MatrixShape /*block*/,
+                                          std::span<std::int8_t> out) const {
+  std::ranges::fill(out, 0);
   return absl::OkStatus();
 }
 

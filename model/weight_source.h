@@ -48,6 +48,13 @@ class WeightSource {
   // one.
   virtual absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const = 0;
 
+  // Likewise its zero points, which are 0 unless its encoding has them.
+  virtual absl::Status ReadZeroPoints(MatrixId id, MatrixShape block,
+                                      std::span<std::int8_t> out) const;
+
+  // 1, unless its encoding has one.
+  virtual absl::StatusOr<float> ReadTensorScale(MatrixId /*id*/) const { return 1; }
+
   // The codes of a matrix that is held as `type`. A quantised type must be the stored one.
   absl::Status ReadAs(MatrixId id, CodeType type, std::span<std::byte> out) const;
 

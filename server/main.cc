@@ -237,10 +237,10 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
   EXPERTD_RETURN_IF_ERROR(SelectParts(*model.weights, options));
   EXPERTD_ASSIGN_OR_RETURN(OpenedDevice device,
                            OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
+  const Format format = model.weights->FormatsOf(options.layers[0])[Gemm::kUp];
   const std::string what =
       absl::StrCat("layers ", RangesText(options.layers), " of ", model.family, " as ",
-                   FormatName(model.weights->FormatsOf(options.layers[0])[Gemm::kUp]), " on ",
-                   device.backend->device(),
+                   FormatName(device.backend->HeldAs(format)), " on ", device.backend->device(),
                    device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
 
   EXPERTD_ASSIGN_OR_RETURN(

@@ -35,7 +35,7 @@ absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
   EXPERTD_ASSIGN_OR_RETURN(served.fingerprint, Fingerprint(*model.weights));
   for (const auto& [layer, formats] : residency.layers) {
     served.layers.push_back(layer);
-    const std::string format = FormatName(formats[Gemm::kUp]);
+    const std::string format = FormatName(backend.HeldAs(formats[Gemm::kUp]));
     if (!std::ranges::contains(served.formats, format)) served.formats.push_back(format);
   }
   return served;

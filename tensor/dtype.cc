@@ -23,6 +23,7 @@ constexpr auto kNames = std::to_array<std::pair<DType, std::string_view>>({
     {DType::kI64, "I64"},
     {DType::kF8E4M3, "F8_E4M3"},
     {DType::kF8E8M0, "F8_E8M0"},
+    {DType::kI8, "I8"},
     {DType::kU8, "U8"},
 });
 

@@ -38,7 +38,7 @@ constexpr std::uint16_t FloatToBf16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
 }
 
-// Element `index` of E2M1 values that lie two to a byte, the low nibble first.
+// Element `index` of 4-bit codes that lie two to a byte, the low nibble first.
 constexpr unsigned NibbleAt(const std::byte* bytes, std::int64_t index) {
   return (std::to_integer<unsigned>(bytes[index / 2]) >> (index % 2 * 4)) & 0xFU;
 }

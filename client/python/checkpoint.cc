@@ -3,6 +3,7 @@
 #include "model/checkpoint/checkpoint.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
@@ -13,15 +14,20 @@
 #include <utility>
 
 #include "base/status.h"
+#include "model/caller_matrices.h"
 #include "model/digest.h"
 #include "model/stripped.h"
 
 namespace expertd {
 namespace {
 
+void Raise(const absl::Status& status) {
+  if (!status.ok()) throw std::invalid_argument(OneLine(status.message()));
+}
+
 template <typename T>
 T ValueOrRaise(absl::StatusOr<T> result) {
-  if (!result.ok()) throw std::invalid_argument(OneLine(result.status().message()));
+  Raise(result.status());
   return *std::move(result);
 }
 
@@ -42,7 +48,8 @@ std::pair<std::string, std::map<int, std::string>> IdentifyFolder(const std::str
   return {std::move(identity.fingerprint), std::move(identity.digests)};
 }
 
-std::pair<std::set<std::string>, std::set<std::string>> BlockTensors(const std::string& folder) {
+std::pair<std::set<std::string>, std::set<std::string>> NamesOfBlockTensors(
+    const std::string& folder) {
   const nanobind::gil_scoped_release release;
   Model model = ValueOrRaise(OpenCheckpoint(folder));
   return {std::move(model.tensor_names), std::move(model.routed_tensor_names)};
@@ -58,6 +65,21 @@ std::vector<std::string> Options(const std::string& folder) {
   return ValueOrRaise(ReadOptionList(folder));
 }
 
+CallerMatrices OpenMatrices(const std::string& folder, const std::string& file) {
+  return ValueOrRaise(CallerMatrices::Open(folder, file));
+}
+
+CallerMatrix FindMatrix(const CallerMatrices& matrices, const std::string& name, int outputs,
+                        int inputs) {
+  return ValueOrRaise(matrices.Find(name, {outputs, inputs}));
+}
+
+void ReadMatrix(const CallerMatrix& matrix,
+                const nanobind::ndarray<float, nanobind::c_contig, nanobind::device::cpu>& values) {
+  const nanobind::gil_scoped_release release;
+  Raise(matrix.Read({values.data(), values.size()}));
+}
+
 }  // namespace
 }  // namespace expertd
 
@@ -67,7 +89,12 @@ NB_MODULE(_checkpoint, module) {
   module.attr("STRIPPED_MANIFEST") = expertd::kStrippedManifest;
   module.attr("STRIPPED_WEIGHTS") = expertd::kStrippedWeights;
   module.def("identify", &expertd::IdentifyFolder);
-  module.def("block_tensors", &expertd::BlockTensors);
+  module.def("block_tensors", &expertd::NamesOfBlockTensors);
   module.def("hash_kept_tensors", &expertd::HashKept);
   module.def("options", &expertd::Options);
+  module.def("open_matrices", &expertd::OpenMatrices);
+  nanobind::class_<expertd::CallerMatrices>(module, "Matrices").def("find", &expertd::FindMatrix);
+  nanobind::class_<expertd::CallerMatrix>(module, "Matrix")
+      .def_ro("tensor_names", &expertd::CallerMatrix::tensor_names)
+      .def("read", &expertd::ReadMatrix, nanobind::arg().noconvert());
 }

@@ -180,7 +180,7 @@ class CpuBackend final : public Backend {
     staging_.resize(router.size() * SizeOf(dtype));
     Convert(DType::kF32, router.data(), dtype, staging_.data(), std::ssize(router));
     Layer& layer = layers_.at(number);
-    layer.router.Pack(0, staging_.data(), {}, {});
+    layer.router.Pack(0, staging_.data());
     layer.parameters = std::move(parameters);
     return absl::OkStatus();
   }

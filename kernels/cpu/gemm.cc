@@ -21,9 +21,14 @@ struct Task {
 };
 
 // From one row's sums for one panel to its outputs.
-void Finish(const GemmJob& job, std::span<float> sums, float weight, const float* biases,
-            std::span<float> out) {
-  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] * weight + biases[i];
+void Finish(const GemmJob& job, const PackedMatrix& matrix, std::span<float> sums, float weight,
+            const float* biases, std::span<float> out) {
+  const std::size_t lanes = sums.size() / 2;
+  for (int half = 0; half < 2; ++half) {
+    const float factor = weight * matrix.tensor_scale(half);
+    for (std::size_t i = half * lanes; i < (half + 1) * lanes; ++i)
+      sums[i] = sums[i] * factor + biases[i];
+  }
   if (job.activation == nullptr) {
     std::ranges::copy(sums, out.begin());
   } else {
@@ -51,8 +56,9 @@ void RunTask(const GemmJob& job, const Task& task) {
     MultiplyPanel(matrix.panel(p), std::span(inputs).first(task.rows), sums.data());
     const float* biases = matrix.biases(p);
     for (int r = 0, row = task.first_row; r < task.rows; ++r, ++row) {
-      Finish(job, {&sums[r * width], width}, job.row_weights.empty() ? 1 : job.row_weights[row],
-             biases, {job.output[row].data() + p * outputs, outputs});
+      Finish(job, matrix, {&sums[r * width], width},
+             job.row_weights.empty() ? 1 : job.row_weights[row], biases,
+             {job.output[row].data() + p * outputs, outputs});
     }
   }
 }

@@ -1,6 +1,7 @@
 // A weight matrix in panels.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -31,9 +32,13 @@ class PackedMatrix {
     return reinterpret_cast<const float*>(data_.data() + (index + 1) * panel_bytes_) - PanelWidth();
   }
 
-  // Takes in one factor, row-major. `scales` has one for each output and group of inputs.
-  void Pack(int factor, const std::byte* codes, std::span<const float> scales,
-            std::span<const float> bias);
+  // What the sums in a panel's first or second half are to be multiplied by.
+  float tensor_scale(int half) const { return tensor_scales_[gated_ ? half : 0]; }
+
+  // Takes in one factor, row-major. There is a scale and a zero point for each output and group of
+  // inputs.
+  void Pack(int factor, const std::byte* codes, std::span<const float> scales = {},
+            std::span<const std::int8_t> zero_points = {}, std::span<const float> bias = {});
 
   // Reads one factor and packs it.
   absl::Status Load(const WeightSource& source, const MatrixToLoad& matrix,
@@ -47,6 +52,7 @@ class PackedMatrix {
   std::int64_t code_bytes_;
   std::int64_t panel_bytes_;  // Codes, scales, biases.
   std::vector<std::byte> data_;
+  std::array<float, 2> tensor_scales_ = {1, 1};  // By factor.
 };
 
 }  // namespace expertd::cpu

@@ -28,7 +28,7 @@ class Prefetcher {
  public:
   Prefetcher(const Panel& panel, std::size_t rows) {
     const std::int64_t bytes =
-        Encoding{panel.type.codes}.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
+        panel.type.encoding.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
     const std::int64_t passes = CeilDiv(static_cast<int>(rows), kMostRows);
     next_ = panel.codes + (passes > 1 ? bytes * panel.type.inputs : 4096);
     stride_ = CeilDiv(bytes, static_cast<int>(passes));
@@ -53,8 +53,8 @@ HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> 
 #pragma GCC unroll 12
     for (int r = 0; r < kRows; ++r) low[r] = high[r] = hn::Zero(d);
     for (std::int64_t i = 0, group = 0; i < panel.type.inputs; ++group) {
-      const Vector low_scale = Codec::LoadScales(panel.scales, 2 * group);
-      const Vector high_scale = Codec::LoadScales(panel.scales, 2 * group + 1);
+      const auto low_scale = Codec::LoadScales(panel.scales, 2 * group);
+      const auto high_scale = Codec::LoadScales(panel.scales, 2 * group + 1);
       for (const auto end = std::min<std::int64_t>(i + panel.type.group, panel.type.inputs);
            i < end; ++i) {
         ahead.Step();
@@ -79,32 +79,30 @@ HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> 
 
 void MultiplyPanelOnTarget(const Panel& panel, std::span<const float* const> rows, float* sums) {
   const Prefetcher ahead(panel, rows.size());
-  WithCodec(panel.type.codes, [&]<typename Codec>(Codec) {
+  WithCodec(panel.type.encoding, [&]<typename Codec>(Codec) {
     MultiplyRows<Codec, kMostRows>(panel, rows, sums, ahead);
   });
 }
 
-DType ScaleTypeOnTarget(CodeType codes) {
-  DType type = DType::kF32;
-  WithCodec(codes, [&]<typename Codec>(Codec) {
-    if constexpr (requires { Codec::kScaleType; }) type = Codec::kScaleType;
-  });
-  return type;
+int ScaleBytesOnTarget(const PanelType& type) {
+  int bytes = 0;
+  WithCodec(type.encoding, [&]<typename Codec>(Codec) { bytes = Codec::kScaleBytes; });
+  return bytes;
 }
 
-void PackOutputOnTarget(const PanelType& type, const std::byte* row, const float* row_scales,
-                        int lane, std::byte* codes, std::byte* scales) {
-  const DType scale_type = ScaleTypeOnTarget(type.codes);
-  const auto set_scale = [&](int group, float scale) {
-    const std::size_t index = 2 * hn::Lanes(Floats()) * group + lane;
-    Convert(DType::kF32, &scale, scale_type, scales + index * SizeOf(scale_type), 1);
-  };
-  for (int group = 0; group < type.scale_groups(); ++group) set_scale(group, row_scales[group]);
-  WithCodec(type.codes, [&]<typename Codec>(Codec) {
-    Codec::Pack(row, type.inputs, lane, codes);
+void PackOutputOnTarget(const PanelType& type, const OutputWeights& output, int lane,
+                        std::byte* codes, std::byte* scales) {
+  WithCodec(type.encoding, [&]<typename Codec>(Codec) {
+    const auto set_scale = [&](int group, float scale) {
+      const std::size_t index = 2 * hn::Lanes(Floats()) * group + lane;
+      Codec::PackScale(scale, output.zero_points[group], scales + index * Codec::kScaleBytes);
+    };
+    for (int group = 0; group < type.scale_groups(); ++group)
+      set_scale(group, output.scales[group]);
+    Codec::Pack(output.codes, type.inputs, lane, codes);
     if constexpr (requires { &Codec::IsNan; }) {
       for (int i = 0; i < type.inputs; ++i) {
-        if (Codec::IsNan(row, i)) set_scale(i / type.group, std::nanf(""));
+        if (Codec::IsNan(output.codes, i)) set_scale(i / type.group, std::nanf(""));
       }
     }
   });
@@ -121,7 +119,7 @@ HWY_AFTER_NAMESPACE();
 namespace expertd::cpu {
 
 HWY_EXPORT(MultiplyPanelOnTarget);
-HWY_EXPORT(ScaleTypeOnTarget);
+HWY_EXPORT(ScaleBytesOnTarget);
 HWY_EXPORT(PackOutputOnTarget);
 HWY_EXPORT(PanelWidthOnTarget);
 HWY_EXPORT(NameOfTarget);
@@ -130,11 +128,11 @@ int PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelWidthOnTarget)(); }
 
 const char* SimdTarget() { return HWY_DYNAMIC_DISPATCH(NameOfTarget)(); }
 
-DType ScaleTypeOf(CodeType codes) { return HWY_DYNAMIC_DISPATCH(ScaleTypeOnTarget)(codes); }
+int ScaleBytesOf(const PanelType& type) { return HWY_DYNAMIC_DISPATCH(ScaleBytesOnTarget)(type); }
 
-void PackOutput(const PanelType& type, const std::byte* row, const float* row_scales, int lane,
-                std::byte* codes, std::byte* scales) {
-  HWY_DYNAMIC_DISPATCH(PackOutputOnTarget)(type, row, row_scales, lane, codes, scales);
+void PackOutput(const PanelType& type, const OutputWeights& output, int lane, std::byte* codes,
+                std::byte* scales) {
+  HWY_DYNAMIC_DISPATCH(PackOutputOnTarget)(type, output, lane, codes, scales);
 }
 
 void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums) {

@@ -21,9 +21,9 @@ int PanelWidth();
 const char* SimdTarget();
 
 struct PanelType {
-  int scale_groups() const { return Encoding{codes}.quantized() ? CeilDiv(inputs, group) : 0; }
+  int scale_groups() const { return encoding.quantized() ? CeilDiv(inputs, group) : 0; }
 
-  CodeType codes = CodeType::kBF16;
+  Encoding encoding;
   int inputs = 0;
   int group = 0;  // The inputs that share a scale.
 };
@@ -31,14 +31,21 @@ struct PanelType {
 struct Panel {
   PanelType type;
   const std::byte* codes = nullptr;
-  const std::byte* scales = nullptr;  // [scale_groups(), PanelWidth()] of ScaleTypeOf(type.codes).
+  const std::byte* scales = nullptr;  // [scale_groups(), PanelWidth()] of ScaleBytesOf(type) each.
 };
 
-DType ScaleTypeOf(CodeType codes);
+int ScaleBytesOf(const PanelType& type);
 
-// Writes one output's codes, and its scale for each group, into `lane` of a zeroed panel.
-void PackOutput(const PanelType& type, const std::byte* row, const float* row_scales, int lane,
-                std::byte* codes, std::byte* scales);
+// One output of a matrix. The last two have an element for each group of inputs.
+struct OutputWeights {
+  const std::byte* codes = nullptr;
+  const float* scales = nullptr;
+  const std::int8_t* zero_points = nullptr;
+};
+
+// Writes it into `lane` of a zeroed panel.
+void PackOutput(const PanelType& type, const OutputWeights& output, int lane, std::byte* codes,
+                std::byte* scales);
 
 // Writes the panel's products with each of `rows` to `sums` [rows, PanelWidth()].
 void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums);

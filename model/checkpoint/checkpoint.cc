@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "model/checkpoint/adapter.h"
+#include "model/checkpoint/checkpoint_weights.h"
 #include "model/checkpoint/config.h"
 #include "model/checkpoint/families.h"
 #include "model/checkpoint/locator.h"
@@ -16,33 +17,6 @@ namespace expertd {
 namespace {
 
 using Json = nlohmann::json;
-
-class CheckpointWeights final : public WeightSource {
- public:
-  CheckpointWeights(const Architecture& architecture, std::shared_ptr<const TensorStore> store,
-                    StoredMatrices matrices)
-      : WeightSource(architecture.spec, architecture.layers, architecture.overrides),
-        store_(std::move(store)),
-        matrices_(std::move(matrices)) {}
-
-  absl::Status ReadScales(MatrixId id, MatrixShape block, std::span<float> out) const override {
-    return matrices_.at(id).ReadScales(block, out);
-  }
-
-  absl::StatusOr<std::string> Sample(MatrixId id) const override {
-    return matrices_.at(id).Sample();
-  }
-
- private:
-  Encoding EncodingOf(MatrixId id) const override { return matrices_.at(id).encoding(); }
-
-  absl::Status ReadCodes(MatrixId id, std::span<std::byte> out) const override {
-    return matrices_.at(id).ReadCodes(out);
-  }
-
-  std::shared_ptr<const TensorStore> store_;
-  StoredMatrices matrices_;
-};
 
 void DeduceTypes(const StoredMatrices& matrices, LayerSpec& spec) {
   const auto all_are = [&](DType dtype, const auto& counts) {
@@ -76,12 +50,20 @@ absl::StatusOr<Json> ReadConfigFile(const std::filesystem::path& directory) {
                  "such as `hf download --quiet NAME` prints");
 }
 
-// ModelOpt may declare its quantisation only in a file of its own.
+// ModelOpt and GPTQModel may declare their quantisation only in a file of their own. It cannot
+// matter that one is damaged, unless a tensor needs it, and then that tensor is refused.
 Json QuantizationConfigOf(const std::filesystem::path& directory, Config& whole, Config& text) {
   std::error_code ignored;
+  const auto read = [&](const char* name) {
+    return ReadJsonObject(directory / name).value_or(Json::object());
+  };
   Json fallback = Json::object();
   if (std::filesystem::exists(directory / "hf_quant_config.json", ignored)) {
-    fallback["quant_method"] = "modelopt";
+    const Json own = Config(read("hf_quant_config.json")).Get("quantization", Json::object());
+    fallback = {{"quant_method", "modelopt"}, {"quant_algo", Config(own).Get("quant_algo", "")}};
+  } else if (std::filesystem::exists(directory / "quantize_config.json", ignored)) {
+    fallback = read("quantize_config.json");
+    fallback.emplace("quant_method", "gptq");
   }
   return whole.Get("quantization_config", text.Get("quantization_config", fallback));
 }
@@ -122,6 +104,13 @@ absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::p
   const auto architecture = ReadPrunedArchitecture(text, quantization_config);
   EXPERTD_RETURN_IF_ERROR(About((directory / "config.json").string(), architecture.status()));
   return OptionList(architecture->spec, architecture->layers, architecture->overrides);
+}
+
+absl::StatusOr<Quantization> ReadQuantizationOf(const std::filesystem::path& directory) {
+  EXPERTD_ASSIGN_OR_RETURN(const Json json, ReadConfigFile(directory));
+  Config whole(json);
+  Config text(TextConfigOf(json));
+  return ReadQuantization(Config(QuantizationConfigOf(directory, whole, text)));
 }
 
 absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory) {

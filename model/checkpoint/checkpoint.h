@@ -30,4 +30,7 @@ absl::StatusOr<Model> OpenCheckpoint(const std::filesystem::path& directory);
 // The OptionList of a whole or a stripped checkpoint, from its config.json alone.
 absl::StatusOr<std::vector<std::string>> ReadOptionList(const std::filesystem::path& directory);
 
+struct Quantization;
+absl::StatusOr<Quantization> ReadQuantizationOf(const std::filesystem::path& directory);
+
 }  // namespace expertd

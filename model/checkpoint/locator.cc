@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "model/checkpoint/formats/stored_format.h"
 #include "model/checkpoint/tensor_names.h"
@@ -20,17 +21,6 @@ namespace {
 constexpr std::array kActivationEndings = {"input_scale",      "input_scale_ub",
                                            "input_zero_point", "input_global_scale",
                                            "activation_scale", "qscale_act"};
-
-const Suffixes& AllCodeSuffixes() {
-  static const Suffixes all = [] {
-    Suffixes suffixes;
-    for (const StoredFormat& format : StoredFormats()) {
-      suffixes.insert(suffixes.end(), format.code_suffixes.begin(), format.code_suffixes.end());
-    }
-    return suffixes;
-  }();
-  return all;
-}
 
 // What stands for each expert in the names of its tensors. Pruning may leave gaps in the numbers,
 // and transformers then takes the experts in order.
@@ -128,24 +118,6 @@ class LayerLocator {
     return architecture_.stacking != Stacking::kRows;
   }
 
-  absl::StatusOr<const StoredFormat*> FormatOf(const MatrixTensors& tensors,
-                                               const Slab& codes) const {
-    for (const StoredFormat& format : StoredFormats()) {
-      if (!tensors.Has(format.code_suffixes)) continue;
-      if (!std::ranges::contains(format.code_dtypes, codes.dtype())) continue;
-      const std::string& method = quantization_.method;
-      if (method.empty() || format.methods.empty() ||
-          std::ranges::contains(format.methods, method)) {
-        return &format;
-      }
-      return Invalid(codes.name, ": ", DTypeText(codes.dtype()), " under the quant_method '",
-                     method, "' is not supported; it must be one of ",
-                     absl::StrJoin(format.methods, ", "));
-    }
-    return Invalid(codes.name, ": the formats served are ", StoredFormatsText(), "; got ",
-                   DTypeText(codes.dtype()));
-  }
-
   absl::StatusOr<StoredMatrix> LocateOne(MatrixId id) {
     const TensorName name = NameOf(id);
     const MatrixTensors tensors = TensorsOf(name, id);
@@ -161,9 +133,7 @@ class LayerLocator {
       if (is_up) matrix.first_output = interleaved ? 1 : matrix.shape.outputs;
     }
     matrix.transposed = matrix.is_vector || (tensors.stacked() && IsTransposed(id.role));
-    EXPERTD_ASSIGN_OR_RETURN(matrix.codes, tensors.Open(AllCodeSuffixes()));
-    EXPERTD_ASSIGN_OR_RETURN(const StoredFormat* format, FormatOf(tensors, matrix.codes));
-    EXPERTD_RETURN_IF_ERROR(format->describe(tensors, quantization_, matrix));
+    EXPERTD_RETURN_IF_ERROR(DescribeMatrix(tensors, quantization_, matrix));
     return matrix;
   }
 
@@ -200,7 +170,16 @@ class LayerLocator {
         if (name.starts_with(idle.pattern)) return true;
       }
     }
+    if (IsZeroBiasOfGptq(name, tensor)) return true;
     return block_.store.IsEmpty(tensor);  // As those of a shared expert whose width is 0.
+  }
+
+  // AutoGPTQ gives every module a bias, of zeros where the model has none.
+  bool IsZeroBiasOfGptq(const std::string& name, const std::string& tensor) const {
+    const std::string codes = absl::StrCat(absl::StripSuffix(name, ".bias"), ".qweight");
+    if (!name.ends_with(".bias") || !block_.tensors.contains(codes)) return false;
+    const absl::StatusOr<TensorStore::Tensor> bias = block_.store.Find(tensor);
+    return bias.ok() && Slab{tensor, *bias, 0, bias->entry.bytes}.IsAllZero().value_or(false);
   }
 
   const Architecture& architecture_;

@@ -1,8 +1,10 @@
 #include "model/checkpoint/quantization.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 
 namespace expertd {
@@ -37,6 +39,68 @@ absl::Status ReadGroup(Config group, Quantization& quantization) {
   return weights.status();
 }
 
+// compressed-tensors and ModelOpt have a scheme for each group of modules. This does not work out
+// which covers the experts, so it takes only what holds for all with weights of that type.
+void ReadSchemes(const Json& groups, Quantization& quantization) {
+  std::vector<bool> fp8_activations;
+  std::vector<bool> asymmetric;
+  const auto is_fp8 = [](Config numbers) {
+    return numbers.Get("type", "") == "float" && numbers.Get("num_bits", 0) == 8;
+  };
+  for (const Json& fields : groups) {
+    Config group(fields);
+    Config weights(group.Get("weights", Json::object()));
+    if (is_fp8(weights)) {
+      fp8_activations.push_back(is_fp8(Config(group.Get("input_activations", Json::object()))));
+    } else if (weights.Get("type", "") == "int") {
+      asymmetric.push_back(!weights.Get("symmetric", true));
+    }
+  }
+  const auto all = [](const std::vector<bool>& flags) {
+    return !flags.empty() && !std::ranges::contains(flags, false);
+  };
+  quantization.fp8_activations = all(fp8_activations);
+  quantization.asymmetric = all(asymmetric);
+}
+
+bool MethodHasFp8Activations(const std::string& method, Config config) {
+  if (method == "modelopt") {
+    const std::string algorithm = config.Get("quant_algo", "");
+    return algorithm == "FP8" || algorithm == "FP8_PER_CHANNEL_PER_TOKEN";
+  }
+  return method == "fbgemm_fp8" ||
+         (method == "fp8" && config.Get("activation_scheme", "") != "none");
+}
+
+absl::StatusOr<QweightLayout> ReadQweightLayout(Config config) {
+  using enum QweightLayout;
+  const std::string method = config.Get("quant_method", "");
+  std::string layout;
+  if (method == "gptq") {
+    layout = config.Get("checkpoint_format", config.Get("format", "gptq"));
+  } else if (method == "awq") {
+    // transformers' own configs may give the version as the format.
+    layout = absl::AsciiStrToLower(config.Get("version", config.Get("format", "gemm")));
+    if (config.Get("backend", "") == "llm-awq") layout = "llm-awq";
+  } else if (method == "auto-round") {
+    layout = config.Get("packing_format", config.Get("backend", "auto_round:auto_gptq"));
+  }
+  EXPERTD_RETURN_IF_ERROR(config.status());
+  static const std::map<std::pair<std::string, std::string>, QweightLayout> layouts = {
+      {{"gptq", "gptq"}, kGptqV1},
+      {{"gptq", "gptq_v2"}, kGptqV2},
+      {{"awq", "gemm"}, kAwq},
+      {{"auto-round", "auto_round:auto_gptq"}, kGptqV1},
+      {{"auto-round", "auto_round"}, kGptqV2},
+      {{"auto-round", "auto_round:gptqmodel"}, kGptqV2},
+      {{"auto-round", "auto_round:auto_awq"}, kAwq}};
+  if (const auto found = layouts.find({method, layout}); found != layouts.end())
+    return found->second;
+  return Invalid("the quant_method '", method, "' with the layout '", layout,
+                 "' is not supported; those served are gptq, gptq_v2, AWQ's gemm, and AutoRound's "
+                 "uses of them");
+}
+
 // compressed-tensors' transforms are rotations. Some are folded into the stored weights, and some
 // act within attention. Those of a module's input or output would have to be run here.
 absl::Status CheckTransforms(Config transforms) {
@@ -59,7 +123,8 @@ absl::StatusOr<Quantization> ReadQuantization(Config config) {
   Quantization quantization = {
       .declared = !config.Keys().empty(),
       .method = config.Get("quant_method", ""),
-      .decompressed = config.Get("quantization_status", "") == "decompressed"};
+      .decompressed = config.Get("quantization_status", "") == "decompressed",
+      .qweight_layout = ReadQweightLayout(config)};
   // These round plain weights as the model runs, or as it loads.
   for (const char* method : {"bitnet", "fp_quant"}) {
     if (quantization.method != method) continue;
@@ -71,6 +136,12 @@ absl::StatusOr<Quantization> ReadQuantization(Config config) {
   ReadBlock(config, "weight_block_size", quantization);
   for (const Json& group : config.Get("config_groups", Json::object())) {
     EXPERTD_RETURN_IF_ERROR(ReadGroup(Config(group), quantization));
+  }
+  ReadSchemes(config.Get("config_groups", Json::object()), quantization);
+  quantization.fp8_activations |= MethodHasFp8Activations(quantization.method, config);
+  // -1 stands for a whole row. These tensors have a row for each group.
+  if (quantization.qweight_layout.ok() && config.Get("group_size", std::int64_t{-1}) > 0) {
+    AddBlock(config, "group_size", {config.Get("group_size", 0), 1}, quantization);
   }
   EXPERTD_RETURN_IF_ERROR(config.status());
   return quantization;

@@ -45,7 +45,7 @@ absl::Status ReadInParallel(const Slab& slab, std::int64_t offset, std::span<std
 // uses all of each cache line that it loads.
 template <int kSize>
 void Transpose(const StoredMatrix& matrix, const std::byte* source, std::byte* out) {
-  const std::int64_t inputs = matrix.shape.inputs;
+  const std::int64_t inputs = matrix.stored.BytesOf({1, matrix.shape.inputs}) / kSize;
   ForEachRun(matrix.shape.outputs, inputs * kSize, [&](std::int64_t first, std::int64_t count) {
     for (std::int64_t input = 0; input < inputs; ++input) {
       const std::byte* row = source + (input * matrix.whole.outputs + matrix.first_output) * kSize;
@@ -57,7 +57,41 @@ void Transpose(const StoredMatrix& matrix, const std::byte* source, std::byte* o
   });
 }
 
+// Fills `out` with `value_at(row, column)` of the stored block that each `wanted` block lies in.
+template <typename Value, typename Reader>
+absl::Status ForEachBlock(const StoredMatrix& matrix, MatrixShape wanted, std::span<Value> out,
+                          const Reader& value_at) {
+  const MatrixShape block = matrix.stored.block;
+  const MatrixShape grid = GridOf(matrix.shape, wanted);
+  for (int row = 0; row < grid.outputs; ++row) {
+    const int output = matrix.first_output + row * wanted.outputs * matrix.output_step;
+    for (int column = 0; column < grid.inputs; ++column) {
+      EXPERTD_ASSIGN_OR_RETURN(const auto value, value_at(output / block.outputs,
+                                                          column * wanted.inputs / block.inputs));
+      out[std::int64_t{row} * grid.inputs + column] = static_cast<Value>(value);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<std::byte[]>> Slab::ReadAll() const {
+  auto all = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  EXPERTD_RETURN_IF_ERROR(ReadInParallel(*this, 0, std::span(all.get(), bytes)));
+  return all;
+}
+
+absl::StatusOr<bool> Slab::IsAllZero() const {
+  std::vector<std::byte> chunk;
+  constexpr std::int64_t kChunkBytes = 1 << 20;
+  for (std::int64_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    chunk.resize(std::min(kChunkBytes, bytes - offset));
+    EXPERTD_RETURN_IF_ERROR(Read(offset, chunk));
+    if (std::ranges::count(chunk, std::byte{0}) != std::ssize(chunk)) return false;
+  }
+  return true;
+}
 
 Encoding StoredMatrix::encoding() const {
   Encoding own = stored;
@@ -79,27 +113,29 @@ Shape StoredMatrix::AsStored(MatrixShape sides) const {
 }
 
 absl::Status StoredMatrix::ReadCodes(std::span<std::byte> out) const {
-  const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
-  if (!transposed && output_step == 1) return ReadInParallel(codes, first_output * row_bytes, out);
+  if (unpack != nullptr) return unpack(*this, out);
+  return transposed ? ReadTransposed(static_cast<int>(SizeOf(codes.dtype())), out) : ReadRows(out);
+}
 
-  if (transposed && InfoOf(stored.codes).bits < 8) {
-    return absl::UnimplementedError("codes that share a byte cannot be transposed");
+absl::Status StoredMatrix::ReadTransposed(int element_bytes, std::span<std::byte> out) const {
+  EXPERTD_ASSIGN_OR_RETURN(const auto all, codes.ReadAll());
+  switch (element_bytes) {
+    case 1:
+      Transpose<1>(*this, all.get(), out.data());
+      break;
+    case 2:
+      Transpose<2>(*this, all.get(), out.data());
+      break;
+    default:
+      Transpose<4>(*this, all.get(), out.data());
   }
-  const auto all = std::make_unique_for_overwrite<std::byte[]>(codes.bytes);
-  EXPERTD_RETURN_IF_ERROR(ReadInParallel(codes, 0, std::span(all.get(), codes.bytes)));
-  if (transposed) {
-    switch (SizeOf(codes.dtype())) {
-      case 1:
-        Transpose<1>(*this, all.get(), out.data());
-        break;
-      case 2:
-        Transpose<2>(*this, all.get(), out.data());
-        break;
-      default:
-        Transpose<4>(*this, all.get(), out.data());
-    }
-    return absl::OkStatus();
-  }
+  return absl::OkStatus();
+}
+
+absl::Status StoredMatrix::ReadRows(std::span<std::byte> out) const {
+  const std::int64_t row_bytes = stored.BytesOf({1, shape.inputs});
+  if (output_step == 1) return ReadInParallel(codes, first_output * row_bytes, out);
+  EXPERTD_ASSIGN_OR_RETURN(const auto all, codes.ReadAll());
   ForEachRun(shape.outputs, row_bytes, [&](std::int64_t first, std::int64_t count) {
     for (std::int64_t row = first; row < first + count; ++row) {
       std::copy_n(&all[(first_output + row * output_step) * row_bytes], row_bytes,
@@ -114,28 +150,43 @@ absl::Status StoredMatrix::ReadScales(MatrixShape wanted, std::span<float> out) 
     std::ranges::fill(out, 1.0F);
     return absl::OkStatus();
   }
-  std::vector<std::byte> bytes(scales->bytes);
-  EXPERTD_RETURN_IF_ERROR(scales->Read(0, bytes));
-  const DType dtype = scales->HoldsExponents() ? DType::kF8E8M0 : scales->dtype();
-  const MatrixShape block = stored.block;
-  const MatrixShape own = GridOf(whole, block);
-  std::vector<float> values(own.elements());
-  Convert(dtype, bytes.data(), DType::kF32, values.data(), own.elements());
-  const MatrixShape grid = GridOf(shape, wanted);
-  for (std::int64_t row = 0; row < grid.outputs; ++row) {
-    const std::int64_t output = (first_output + row * wanted.outputs * output_step) / block.outputs;
-    for (int column = 0; column < grid.inputs; ++column) {
-      const std::int64_t input = column * wanted.inputs / block.inputs;
-      const float scale =
-          values[transposed ? input * own.outputs + output : output * own.inputs + input];
-      if (std::isfinite(max_scale) && !(scale <= max_scale)) {
-        return Invalid(scales->name, " holds the scale ", scale, "; the most supported is 2^",
-                       std::ilogb(max_scale));
-      }
-      out[row * grid.inputs + column] = scale;
+  EXPERTD_ASSIGN_OR_RETURN(const auto bytes, scales->ReadAll());
+  const MatrixShape grid = GridOf(whole, stored.block);
+  std::vector<float> values(grid.elements());
+  Convert(scales->scale_type(), bytes.get(), DType::kF32, values.data(), grid.elements());
+  const auto is_too_large = [](float scale) { return !(scale <= kMaxByteScale); };
+  if (SizeOf(scales->dtype()) == 1) {
+    if (const auto scale = std::ranges::find_if(values, is_too_large); scale != values.end()) {
+      return Invalid(scales->name, " holds the scale ", *scale, "; the most supported is 2^",
+                     std::ilogb(kMaxByteScale));
     }
   }
-  return absl::OkStatus();
+  return ForEachBlock(*this, wanted, out, [&](std::int64_t row, std::int64_t column) {
+    return absl::StatusOr<float>(
+        values[transposed ? column * grid.outputs + row : row * grid.inputs + column]);
+  });
+}
+
+absl::Status StoredMatrix::ReadZeroPoints(MatrixShape wanted, std::span<std::int8_t> out) const {
+  if (!zero_points) {
+    std::ranges::fill(out, 0);
+    return absl::OkStatus();
+  }
+  EXPERTD_ASSIGN_OR_RETURN(const auto points, zero_points->ReadAll());
+  return ForEachBlock(*this, wanted, out, [&](int row, int column) {
+    return zero_point_at(*this, points.get(), row, column);
+  });
+}
+
+absl::StatusOr<float> StoredMatrix::ReadTensorScale() const {
+  if (!tensor_scale) return 1;
+  const Slab& number = tensor_scale->number;
+  EXPERTD_ASSIGN_OR_RETURN(const auto bytes, number.ReadAll());
+  float stored_value = 0;
+  Convert(number.dtype(), bytes.get(), DType::kF32, &stored_value, 1);
+  const float scale = tensor_scale->divides ? 1 / stored_value : stored_value;
+  if (!std::isfinite(scale)) return Invalid(number.name, " holds the scale ", stored_value);
+  return scale;
 }
 
 absl::StatusOr<std::string> StoredMatrix::Sample() const {

@@ -49,10 +49,12 @@ absl::StatusOr<std::string> ChooseFile(const fs::path& directory) {
 
 }  // namespace
 
-absl::StatusOr<TensorStore> TensorStore::Open(const fs::path& directory) {
+absl::StatusOr<TensorStore> TensorStore::Open(const fs::path& directory, std::string file) {
   TensorStore store;
   store.directory_ = directory;
-  EXPERTD_ASSIGN_OR_RETURN(const std::string file, ChooseFile(directory));
+  if (file.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(file, ChooseFile(directory));
+  }
   const bool is_index = file.ends_with(".index.json");
   EXPERTD_RETURN_IF_ERROR(is_index ? store.OpenShards(directory / file) : store.OpenShard(file));
   return store;

@@ -20,7 +20,10 @@ class TensorStore {
     SafetensorsFile::Entry entry;
   };
 
-  static absl::StatusOr<TensorStore> Open(const std::filesystem::path& directory);
+  // `file` is the weights or their index, within `directory`. By default it is the one that
+  // transformers would take.
+  static absl::StatusOr<TensorStore> Open(const std::filesystem::path& directory,
+                                          std::string file = "");
 
   // Each tensor's file, relative to the checkpoint's folder.
   const std::map<std::string, std::string>& shard_of_tensor() const { return shard_of_tensor_; }

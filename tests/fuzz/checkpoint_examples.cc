@@ -41,8 +41,11 @@ const Json& Families() {
 // The header of a layer's tensors, in a layout and formats that the dice choose.
 class Header {
  public:
-  Header(const Architecture& architecture, MatrixShape fp8_block, Dice& dice)
-      : architecture_(architecture), fp8_block_(fp8_block), dice_(dice) {
+  Header(const Architecture& architecture, std::string method, MatrixShape fp8_block, Dice& dice)
+      : architecture_(architecture),
+        method_(std::move(method)),
+        fp8_block_(fp8_block),
+        dice_(dice) {
     const bool gated = architecture.spec.activation.gated;
     bool fused = false;
     for (int number = 0; number < kNumRoles; ++number) {
@@ -78,7 +81,7 @@ class Header {
     }
   }
 
-  void AddMatrix(const std::string& name, Role role, MatrixShape shape, bool stacked) {
+  void AddMatrix(std::string name, Role role, MatrixShape shape, bool stacked) {
     const auto add = [&](const char* suffix, DType dtype, Shape extents) {
       if (stacked) extents.insert(extents.begin(), architecture_.spec.num_experts);
       std::int64_t bytes = SizeOf(dtype);
@@ -93,11 +96,35 @@ class Header {
     };
     const DType dtype = IsVector(role) || dice_.OneIn(10) ? AnyFloat() : dtype_;
     if (IsVector(role)) return add("", dtype, {shape.outputs});
-    if (dtype == DType::kU8 && shape.inputs % InfoOf(Format::kMxfp4).weights.block.inputs == 0) {
+    if (method_ == "fp8" && dtype == DType::kU8 &&
+        shape.inputs % InfoOf(Format::kMxfp4).weights.block.inputs == 0) {
       const int groups = shape.inputs / InfoOf(Format::kMxfp4).weights.block.inputs;
       add("_blocks", dtype,
           {shape.outputs, groups, InfoOf(Format::kMxfp4).weights.block.inputs / 2});
       return add("_scales", dice_.Pick({dtype, DType::kF8E8M0}), {shape.outputs, groups});
+    }
+    const int groups = shape.inputs / 16;
+    const int words = shape.inputs / 8;
+    const int output_words = shape.outputs / 8;
+    const bool packs = shape.inputs % 16 == 0 && shape.outputs % 8 == 0;
+    if (method_ == "gptq" || method_ == "awq") {
+      if (!packs) return add("", AnyFloat(), oriented(shape));
+      if (name.ends_with(".weight")) name.resize(name.rfind('.'));
+      add(".qweight", DType::kI32,
+          method_ == "awq" ? Shape{shape.inputs, output_words} : Shape{words, shape.outputs});
+      add(".qzeros", DType::kI32, {groups, output_words});
+      return add(".scales", DType::kF16, {groups, shape.outputs});
+    }
+    if (method_.empty() && packs && dice_.OneIn(3)) {
+      add("", DType::kU8, oriented({shape.outputs, shape.inputs / 2}));
+      add("_scale", DType::kF8E4M3, oriented({shape.outputs, groups}));
+      return add(dice_.Pick({"_scale_2", "_global_scale"}), AnyFloat(), {});
+    }
+    if (method_.empty() && packs && dice_.OneIn(2)) {
+      const int bytes = dice_.From(1, 2);  // For two weights.
+      add("_packed", DType::kI32, {shape.outputs, std::int64_t{words} * bytes});
+      add("_zero_point", DType::kI32, {std::int64_t{output_words} * bytes, 1});
+      return add("_scale", AnyFloat(), {shape.outputs, 1});
     }
     if (IsFloat(dtype)) return add("", dtype, oriented(shape));
     add("", DType::kF8E4M3, oriented(shape));
@@ -111,6 +138,7 @@ class Header {
   DType AnyFloat() { return dice_.Pick({DType::kBF16, DType::kF16, DType::kF32}); }
 
   const Architecture& architecture_;
+  const std::string method_;
   const MatrixShape fp8_block_;
   Dice& dice_;
   std::int64_t end_ = 0;  // Of the tensors so far.
@@ -134,14 +162,17 @@ std::string ExampleCheckpoint(Dice& dice) {
   if (config["model_type"] == "gemma4_text") config["top_k_experts"] = 1;
   if (config["model_type"] != "expertd") config["intermediate_size"] = width;
   Json& quantization = config["quantization_config"];
-  if (dice.OneIn(2)) {
-    quantization = {{"quant_method", "fp8"}, {"weight_block_size", sides}};
+  const std::string method = dice.Pick({"fp8", "fp8", "", "", "gptq", "awq"});
+  if (method == "fp8") {
+    quantization = {{"quant_method", method}, {"weight_block_size", sides}};
+  } else if (!method.empty()) {
+    quantization = {{"quant_method", method}, {"group_size", 16}};
   } else {
     quantization["config_groups"]["group_0"]["weights"]["block_structure"] = sides;
   }
   Config reader(Json::parse(config.dump()));  // Only a parsed count is unsigned.
   const std::string end(1, '\0');
-  const Json tensors = Header(ReadArchitecture(reader).value(), block, dice).tensors;
+  const Json tensors = Header(ReadArchitecture(reader).value(), method, block, dice).tensors;
   if (dice.OneIn(4)) config = {{"text_config", config}};
   const std::string data = {static_cast<char>(dice.Below(256)), '\x7F', '\x3C'};
   const char* adapter = dice.OneIn(4) ? R"({"target_modules": ["q_proj"]})" : "";
@@ -158,7 +189,7 @@ std::string EditJson(const std::string& text, Dice& dice) {
   static const Json values = Json::parse(R"([
     0, 1, 2, 3, 32, -1, 1024, 4096, 16384, 65536, 1048576, 2147483647, 2147483648, 1099511627776,
     9223372036854775807, -9223372036854775808, 18446744073709551615, 0.5, 1e30, -1e308, true, false,
-    null, [], [1], [1, 1], {}, "", ".", "..", "BF16", "F32", "F8_E4M3", "F8_E8M0", "I64", "U8"])");
+    null, [], [1], [1, 1], {}, "", ".", "..", "BF16", "F32", "F8_E4M3", "F8_E8M0", "I8", "I32", "I64", "U8"])");
   Json root = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   // Writing a value takes a call for each level, and every level has a bracket.
   if (root.is_discarded() || std::ranges::count(text, '[') > 500) return text;

@@ -78,6 +78,9 @@ absl::Status ReadMatrix(const WeightSource& source, MatrixId id, Format format) 
   EXPERTD_RETURN_IF_ERROR(source.ReadAs(id, held.codes, codes));
   if (!held.quantized()) return absl::OkStatus();
   std::vector<float> scales(GridOf(shape, held.block).elements());
+  std::vector<std::int8_t> zero_points(scales.size());
+  EXPERTD_RETURN_IF_ERROR(source.ReadZeroPoints(id, held.block, zero_points));
+  EXPERTD_RETURN_IF_ERROR(source.ReadTensorScale(id).status());
   return source.ReadScales(id, held.block, scales);
 }
 
@@ -102,8 +105,8 @@ absl::Status Open(const std::uint8_t* data, std::size_t size) {
   EXPERTD_ASSIGN_OR_RETURN(const Model model, OpenCheckpoint(folder.path()));
   Require(Fingerprint(*model.weights).ok(), "a checkpoint that opens has a fingerprint");
   const absl::Status read = ReadLayer(*model.weights, model.weights->layers().back());
-  Require(read.ok() || absl::StrContains(read.message(), "holds the scale"),
-          "only a scale's value can fail a checkpoint that opens");
+  Require(read.ok() || absl::StrContains(read.message(), " holds "),
+          "only a scale's or a zero point's value can fail a checkpoint that opens");
   return absl::OkStatus();
 }
 

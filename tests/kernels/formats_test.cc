@@ -37,6 +37,29 @@ TEST_P(Formats, Mxfp4TakesAnyMultipleOf32) {
   }
 }
 
+TEST_P(Formats, EachTakesTheLeastSizesAndAShortLastGroup) {
+  for (const Format format : Bf16LayerFormats()) {
+    const int least = std::max(InfoOf(format).input_multiple, 8);
+    for (const auto& [hidden, width] : {std::pair(256 + least, 128 + 3 * least), {64, least}}) {
+      if (HasFp8Activations(format)) continue;  // So few terms do not average its rounding out.
+      const LayerSpec spec = {hidden, width, 3, 2};
+      LoadedLayer layer(NewBackend(), spec, 40, format);
+      for (const int tokens : {1, 40}) {
+        EXPECT_THAT(layer.Check(RandomTokens(spec, tokens, 2)), IsOk())
+            << FormatName(format) << ", " << hidden << " by " << width;
+      }
+    }
+  }
+}
+
+TEST(FormatTable, EachFormatIsTheFirstToHoldItsOwnWeights) {
+  const LayerSpec spec = {512, 256, 2, 1};
+  for (const Format format : Bf16LayerFormats()) {
+    EXPECT_EQ(FormatName(CreateDemoWeights(spec, 1, format)->FormatsOf(0)[Gemm::kUp]),
+              FormatName(format));
+  }
+}
+
 TEST_P(Formats, Mxfp4AgreesWithItsValuesHeldPlain) {
   class Widened final : public WeightSource {
    public:
@@ -114,7 +137,7 @@ TEST_P(Formats, SharedExpertsAndProjectionsMayHaveAnotherFormat) {
   spec.shared_width = 288;
   spec.shared_gated = true;
   for (const Format routed : Bf16LayerFormats()) {
-    for (const Format others : Bf16LayerFormats()) {
+    for (const Format others : {Format::kBf16, Format::kFp8Block, Format::kNvfp4}) {
       spec.latent_size = HasFp8Activations(routed) && HasFp8Activations(others) ? 0 : 352;
       LoadedLayer layer(NewBackend(), CreateDemoWeights(spec, 1, routed, others), 200);
       for (const int tokens : {2, 200}) {

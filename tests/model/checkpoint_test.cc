@@ -121,13 +121,10 @@ TEST_F(Checkpoint, RefusesOtherFormatsByName) {
   EXPECT_THAT(with({{"quant_method", "bitnet"}}), IsInvalid("'bitnet' is not supported"));
   EXPECT_THAT(with({{"transform_config", {{"config_groups", 1}}}}), IsInvalid("transform_config"));
   EXPECT_THAT(with({{"weight_block_size", {0, 128}}}), IsInvalid("weight_block_size must be"));
-  for (const auto& [suffix, format] : {std::pair("_scale_2", "NVFP4"), std::pair("_shape", "INT4"),
-                                       std::pair(".absmax", "bitsandbytes")}) {
-    const std::string name = absl::StrCat(kLastUp, suffix);
-    Put(name, {1, 1});
-    EXPECT_THAT(Open(), IsInvalid(name + " belongs to " + format));
-    tensors_.erase(name);
-  }
+  const std::string absmax = absl::StrCat(kLastUp, ".absmax");
+  Put(absmax, {1, 1});
+  EXPECT_THAT(Open(), IsInvalid(absmax + " belongs to bitsandbytes"));
+  tensors_.erase(absmax);
   Put(kLastUp, {3, 4}, DType::kF8E4M3);
   EXPECT_THAT(with({{"quant_method", "quark"}}), IsInvalid("'quark' is not supported"));
   std::filesystem::rename(directory() / "model.safetensors", directory() / "model.gguf");
@@ -159,7 +156,7 @@ TEST_F(Checkpoint, Fp8RefusesALostScaleAndAZeroPoint) {
   Put("model.layers.1.mlp.experts.0.up_proj.weight", {3, 4}, DType::kF8E4M3);
   EXPECT_THAT(Open(), IsInvalid("experts.0.up_proj.weight_scale is missing"));
   Put(absl::StrCat(kLastUp, "_zero_point"), {1, 1}, DType::kF8E4M3, std::byte{1});
-  EXPECT_THAT(Open(), IsInvalid("FP8 with zero points is not supported"));
+  EXPECT_THAT(Open(), IsInvalid("with zero points are not supported"));
 }
 
 TEST_F(Checkpoint, NoticesAChangeToAFileThatItHasFinishedReading) {

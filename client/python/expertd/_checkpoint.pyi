@@ -1,3 +1,6 @@
+import numpy as np
+import numpy.typing as npt
+
 STRIPPED_KEY: str
 STRIPPED_VERSION: int
 STRIPPED_MANIFEST: str
@@ -14,3 +17,14 @@ def hash_kept_tensors(folder: str, names: set[str], /) -> dict[str, str]:
 
 def options(folder: str, /) -> list[str]:
     """What a whole or stripped checkpoint's config.json gives for `ModelInfo.options`."""
+
+class Matrix:
+    tensor_names: set[str]
+    def read(self, values: npt.NDArray[np.float32], /) -> None: ...
+
+class Matrices:
+    def find(self, name: str, outputs: int, inputs: int, /) -> Matrix:
+        """The matrix, in any format that servers read, whose plain tensor would have that name."""
+
+def open_matrices(folder: str, file: str, /) -> Matrices:
+    """`file` holds the weights or their index. An empty one means transformers' choice."""

@@ -55,6 +55,11 @@ class CheckpointFiles:
         stamps = {shard: Stamp.of(shard) for shard in shards} | stamps
         return cls(folder, config, shards, _stripped_version(folder, config, weights), stamps)
 
+    def open_matrices(self) -> _checkpoint.Matrices:
+        moved = self.stripped_version >= _checkpoint.STRIPPED_VERSION
+        file = _checkpoint.STRIPPED_WEIGHTS if moved else ""
+        return _checkpoint.open_matrices(str(self.folder), file)
+
     def check_unchanged(self) -> None:
         for path, stamp in self.stamps.items():
             if Stamp.of(path) != stamp:

@@ -207,8 +207,7 @@ class Client:
         It does not wait, so synchronise the stream first. Until a failure has been raised, later
         calls give NaN too.
         """
-        for caller in tuple(self._connection.checked_callers):
-            caller.check()
+        self._connection.check()
 
     def submit(
         self,

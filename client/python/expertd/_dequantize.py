@@ -1,21 +1,24 @@
 """Decodes the quantised tensors that stay with the caller, such as FP8 attention: code * scale.
 
 As on the servers, the tensors' dtypes and shapes decide the format. A config supplies only the
-size of a block of scales.
+size of a block of scales. Integers and NVFP4 are left to the servers' own reader.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from . import _checkpoint
 
 # A tensor in a file that has not been read yet: a slice object of safetensors.
 Stored = Any
 
 # What compressed-tensors adds to a weight's name if it packs several codes in a byte.
-PACKED_SUFFIX = "_packed"
+_PACKED_SUFFIX = "_packed"
 
 _FP8 = {"F8_E4M3", "F8_E5M2"}
 _FLOAT_SCALES = {"F32", "BF16", "F16", "F64"}
@@ -30,13 +33,10 @@ class UnknownFormatError(ValueError):
 
 
 @dataclass(frozen=True)
-class Dequantized:
-    """A weight that is decoded when it is read. It has the interface of a Stored."""
+class Decoded:
+    """A weight that is decoded when it is indexed. Subclasses have the interface of a Stored."""
 
-    codes: Stored
-    scales: Stored
     shape: list[int]
-    block: list[int]  # Along each dimension, how many codes share a scale. The last may be short.
     sources: tuple[str, ...]  # The names of the tensors that it replaces.
 
     def get_shape(self) -> list[int]:
@@ -44,6 +44,23 @@ class Dequantized:
 
     def get_dtype(self) -> str:
         return "F32"
+
+
+@dataclass(frozen=True)
+class ReadAsOnServers(Decoded):
+    matrix: _checkpoint.Matrix
+
+    def __getitem__(self, index: Any) -> Tensor:
+        values = np.empty(self.shape, np.float32)
+        self.matrix.read(values)
+        return torch.from_numpy(values)[index]
+
+
+@dataclass(frozen=True)
+class Dequantized(Decoded):
+    codes: Stored
+    scales: Stored
+    block: list[int]  # Along each dimension, how many codes share a scale. The last may be short.
 
     def __getitem__(self, index: Any) -> Tensor:
         codes, scales = self.codes[...], self.scales[...]
@@ -93,15 +110,41 @@ def _scale_name(weight: str, tensors: Mapping[str, Stored]) -> str | None:
     return next(filter(tensors.__contains__, names), None)
 
 
+def weight_name(name: str) -> str:
+    """What a tensor of codes would be called if it were plain."""
+    if name.endswith(".qweight"):
+        return name.removesuffix("qweight") + "weight"
+    return name.removesuffix(_PACKED_SUFFIX)
+
+
+def is_integer_or_nvfp4(name: str, tensors: Mapping[str, Stored]) -> bool:
+    tensor_scales = (weight_name(name) + suffix for suffix in ("_scale_2", "_global_scale"))
+    dtype = tensors[name].get_dtype()
+    return dtype in ("I8", "I32") or (
+        dtype == "U8" and any(map(tensors.__contains__, tensor_scales))
+    )
+
+
+def read_as_on_servers(name: str, shape: list[int], matrices: _checkpoint.Matrices) -> Decoded:
+    """The weight of that `shape` whose codes are the tensor `name`."""
+    if len(shape) != 2:
+        raise UnknownFormatError(f"{name} holds integers or NVFP4, but is no matrix")
+    try:
+        matrix = matrices.find(weight_name(name), *shape)
+    except ValueError as error:
+        raise UnknownFormatError(str(error)) from None
+    return ReadAsOnServers(shape, tuple(matrix.tensor_names), matrix)
+
+
 def dequantized(
     name: str, tensors: Mapping[str, Stored], blocks: Sequence[tuple[int, int]]
 ) -> Dequantized:
     """The weight whose codes are `tensors[name]`, given the config's `declared_blocks`."""
-    codes, weight = tensors[name], name.removesuffix(PACKED_SUFFIX)
+    codes, weight = tensors[name], weight_name(name)
     dtype, shape = codes.get_dtype(), codes.get_shape()
     is_mxfp4 = dtype == "U8" and len(shape) == 2
     if dtype not in _FP8 and not is_mxfp4:
-        raise UnknownFormatError(f"{name} holds {dtype} codes, which are neither FP8 nor MXFP4")
+        raise UnknownFormatError(f"{name} holds {dtype} codes, in no format that expertd reads")
 
     scale_name = _scale_name(weight, tensors)
     if scale_name is None:
@@ -127,7 +170,7 @@ def dequantized(
     # Some tools save a zero point even when the quantisation is symmetric.
     if (zeros := f"{weight}_zero_point") in tensors and not tensors[zeros][...].float().any():
         sources += (zeros,)
-    return Dequantized(codes, scales, shape, list(fitting.pop()), sources)
+    return Dequantized(shape, sources, codes, scales, list(fitting.pop()))
 
 
 def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:

@@ -59,10 +59,11 @@ def enqueue(
         result = hidden_states.new_empty(hidden_states.shape, dtype=output_dtype)
         output = _on_device("output_dtype", result, device)
         stream = torch.cuda.current_stream()
-        caller = connection.thread_caller() if will_finish else connection.common_caller
         # Asking also makes the device's context current in a thread that has not used it yet.
-        if torch.cuda.is_current_stream_capturing():
-            connection.checked_callers.add(caller)
+        capturing = torch.cuda.is_current_stream_capturing()
+        caller = connection.thread_caller().native if will_finish else connection.common_caller
+        if will_finish and capturing:
+            connection.captured_callers.add(connection.thread_caller())
         elif will_finish:
             _unfinished.streams.add(stream)
         request = (layer, hidden, output, others, routed_only, allow_partial, None)

@@ -4,7 +4,7 @@
 //   Pack        writes one output's row of codes into a lane of the zeroed panel;
 //   LoadScales  gives a half's scales for a group of inputs, at vector 2 * group + half;
 //   Decode      gives a half's weights for one input;
-//   kScaleType  the type in which the panel holds scales, if the codes are quantised;
+//   PackScale   writes a group's scale and zero point, in kScaleBytes;
 //   IsNan       only if Decode would read a NaN code as a number.
 #if defined(EXPERTD_CPU_FORMATS_CODECS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef EXPERTD_CPU_FORMATS_CODECS_INL_H_
@@ -16,15 +16,17 @@
 #include "kernels/cpu/formats/e2m1-inl.h"
 #include "kernels/cpu/formats/e4m3-inl.h"
 #include "kernels/cpu/formats/float-inl.h"
+#include "kernels/cpu/formats/integer-inl.h"
 #include "model/formats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertd::cpu::HWY_NAMESPACE {
 
-// Calls `visit` with a value of the codec's type.
+// Calls `visit` with a value of the type of the codec for one of the formats' encodings.
 template <typename Visitor>
-void WithCodec(CodeType type, const Visitor& visit) {
-  switch (type) {
+void WithCodec(const Encoding& encoding, const Visitor& visit) {
+  const bool exponents = encoding.scale_type == DType::kF8E8M0;
+  switch (encoding.codes) {
     case CodeType::kF32:
       return visit(FloatCodec<float>());
     case CodeType::kBF16:
@@ -32,9 +34,16 @@ void WithCodec(CodeType type, const Visitor& visit) {
     case CodeType::kF16:
       return visit(FloatCodec<hwy::float16_t>());
     case CodeType::kE4M3:
-      return visit(E4m3Codec());
+      if (exponents) return visit(E4m3Codec<DType::kF8E8M0>());
+      return visit(E4m3Codec<DType::kF32>());
     case CodeType::kE2M1:
-      return visit(E2m1Codec());
+      if (exponents) return visit(E2m1Codec<DType::kF8E8M0>());
+      return visit(E2m1Codec<DType::kF8E4M3>());
+    case CodeType::kI8:
+      return visit(IntegerCodec<CodeType::kI8, /*kHasZeroPoints=*/true>());
+    case CodeType::kI4:
+      if (encoding.has_zero_points) return visit(IntegerCodec<CodeType::kI4, true>());
+      return visit(IntegerCodec<CodeType::kI4, false>());
   }
 }
 

@@ -12,7 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace expertd::cpu::HWY_NAMESPACE {
 
 template <typename Element>
-struct FloatCodec {
+struct FloatCodec : ScalesIn<DType::kF32> {
   static void Pack(const std::byte* row, int inputs, int lane, std::byte* codes) {
     CopyToColumn<sizeof(Element)>(row, inputs, lane, codes);
   }

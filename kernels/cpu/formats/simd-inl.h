@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "hwy/highway.h"
+#include "tensor/dtype.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertd::cpu::HWY_NAMESPACE {
@@ -20,6 +21,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
+using Ints = hn::Rebind<std::int32_t, Floats>;
 using Shorts = hn::Rebind<std::int16_t, Floats>;
 
 // Vector number `vector` of an array of Element, as floats.
@@ -33,6 +35,13 @@ HWY_INLINE Vector LoadFloats(const void* data, std::int64_t vector) {
   }
 }
 
+// The same for bytes, as integers.
+template <typename Byte>
+HWY_INLINE hn::Vec<Ints> LoadInts(const void* data, std::int64_t vector) {
+  const Byte* first = static_cast<const Byte*>(data) + vector * hn::Lanes(Floats());
+  return hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<Byte, Floats>(), first));
+}
+
 // The same for bytes, sign-extended to 16 bits.
 HWY_INLINE hn::Vec<Shorts> LoadBytes(const void* data, std::int64_t vector) {
   const auto* first = static_cast<const std::int8_t*>(data) + vector * hn::Lanes(Floats());
@@ -43,6 +52,43 @@ HWY_INLINE hn::Vec<Shorts> LoadBytes(const void* data, std::int64_t vector) {
 HWY_INLINE Vector FromF16Bits(hn::Vec<Shorts> bits, std::uint16_t mask) {
   const auto kept = hn::And(bits, hn::Set(Shorts(), static_cast<std::int16_t>(mask)));
   return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), kept));
+}
+
+// A vector of E4M3 numbers, over 2^8: that is what a code is when shifted into an F16's bits.
+HWY_INLINE Vector LoadSmallE4m3(const void* data, std::int64_t vector) {
+  return FromF16Bits(hn::ShiftLeft<7>(LoadBytes(data, vector)), 0xBF80);
+}
+
+// The base of a codec whose panels hold scales of this type, and no zero points.
+template <DType kType>
+struct ScalesIn {
+  static constexpr int kScaleBytes = SizeOf(kType);
+
+  static void PackScale(float scale, int /*zero_point*/, std::byte* out) {
+    Convert(DType::kF32, &scale, kType, out, 1);
+  }
+
+  static Vector Load(const void* scales, std::int64_t vector) {
+    if constexpr (kType == DType::kF8E8M0) {  // The least becomes 0, and NaN infinity.
+      return hn::BitCast(Floats(), hn::ShiftLeft<23>(LoadInts<std::uint8_t>(scales, vector)));
+    } else if constexpr (kType == DType::kF8E4M3) {
+      return hn::Mul(LoadSmallE4m3(scales, vector), hn::Set(Floats(), 0x1p8F));
+    } else if constexpr (kType == DType::kBF16) {
+      return LoadFloats<hwy::bfloat16_t>(scales, vector);
+    } else {
+      static_assert(kType == DType::kF32);
+      return LoadFloats<float>(scales, vector);
+    }
+  }
+};
+
+// Copies one output's 4-bit codes into a panel whose bytes hold a code for each of its halves.
+inline void CopyNibblesToColumn(const std::byte* row, int inputs, int lane, std::byte* codes) {
+  const std::size_t lanes = hn::Lanes(Floats());
+  const std::size_t half = lane / lanes;
+  for (int i = 0; i < inputs; ++i) {
+    codes[i * lanes + lane % lanes] |= static_cast<std::byte>(NibbleAt(row, i) << 4 * half);
+  }
 }
 
 // Copies one output's codes, of kBytes each, into column `lane` of a panel.

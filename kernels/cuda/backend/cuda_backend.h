@@ -23,6 +23,7 @@ class CudaBackend final : public Backend {
 
   std::string device() const override { return "cuda: " + name_; }
   std::string numerics() const override { return "cuda sm90"; }
+  Format HeldAs(Format format) const override { return GpuFormatOf(format).format; }
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override;
   bool asynchronous() const override { return true; }
   absl::Status Start(const Batch& batch) override;

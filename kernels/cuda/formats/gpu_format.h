@@ -49,6 +49,16 @@ inline GpuFormat GpuFormatOf(Format format) {
       return Fp8ChannelFormat();
     case Format::kMxfp4:
       return Mxfp4Format();
+    case Format::kNvfp4:
+    case Format::kFp8BlockA16:
+    case Format::kFp8ChannelA16:
+    case Format::kMxfp8:
+    case Format::kInt8:
+    case Format::kInt4Group128:
+    case Format::kInt4Group64:
+    case Format::kInt4Group32Symmetric:
+    case Format::kInt4Group32:
+      return Bf16Format();  // They have no kernels of their own, and are widened as they load.
   }
   return {};
 }

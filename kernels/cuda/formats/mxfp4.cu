@@ -17,7 +17,7 @@ namespace expertd::gpu {
 namespace {
 
 constexpr int kGroup = InfoOf(Format::kMxfp4).weights.block.inputs;
-constexpr float kDivisor = InfoOf(Format::kMxfp4).max_scale;
+constexpr float kDivisor = kMaxByteScale;
 constexpr int kMmaInputs = kMmaKBytes / sizeof(__nv_bfloat16);
 constexpr int kMmasPerGroup = kGroup / kMmaInputs;
 

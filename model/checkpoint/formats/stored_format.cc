@@ -8,7 +8,9 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "model/checkpoint/formats/fp8.h"
+#include "model/checkpoint/formats/integers.h"
 #include "model/checkpoint/formats/mxfp4.h"
+#include "model/checkpoint/formats/nvfp4.h"
 #include "model/checkpoint/formats/plain.h"
 #include "tensor/dtype.h"
 
@@ -17,24 +19,52 @@ namespace {
 
 // The endings of names that give away a format that is not served.
 constexpr auto kOtherFormats = std::to_array<std::pair<const char*, const char*>>({
-    {".qweight", "INT4"},
-    {".weight_shape", "INT4"},
-    {"_scale_2", "NVFP4"},
-    {"weight_global_scale", "NVFP4"},
     {".absmax", "bitsandbytes"},
     {".SCB", "bitsandbytes"},
 });
 
-}  // namespace
-
 const std::vector<StoredFormat>& StoredFormats() {
-  static const std::vector<StoredFormat> formats = {plain::Row(), fp8::Row(), mxfp4::Row()};
+  static const std::vector<StoredFormat> formats = {
+      plain::Row(),           fp8::Row(),   integers::BytesRow(), integers::PackedRow(),
+      integers::QweightRow(), nvfp4::Row(), mxfp4::Row()};
   return formats;
 }
 
 std::string StoredFormatsText() {
   const auto append = [](std::string* out, const StoredFormat& f) { out->append(f.description); };
   return absl::StrJoin(StoredFormats(), "; ", append);
+}
+
+}  // namespace
+
+const Suffixes& AllCodeSuffixes() {
+  static const Suffixes all = [] {
+    Suffixes suffixes;
+    for (const StoredFormat& format : StoredFormats()) {
+      suffixes.insert(suffixes.end(), format.code_suffixes.begin(), format.code_suffixes.end());
+    }
+    return suffixes;
+  }();
+  return all;
+}
+
+absl::Status DescribeMatrix(const MatrixTensors& tensors, const Quantization& quantization,
+                            StoredMatrix& matrix) {
+  EXPERTD_ASSIGN_OR_RETURN(matrix.codes, tensors.Open(AllCodeSuffixes()));
+  const Slab& codes = matrix.codes;
+  for (const StoredFormat& format : StoredFormats()) {
+    if (!tensors.Has(format.code_suffixes)) continue;
+    if (!std::ranges::contains(format.code_dtypes, codes.dtype())) continue;
+    if (!format.telltale_suffixes.empty() && !tensors.Has(format.telltale_suffixes)) continue;
+    const std::string& method = quantization.method;
+    if (method.empty() || format.methods.empty() || std::ranges::contains(format.methods, method)) {
+      return format.describe(tensors, quantization, matrix);
+    }
+    return Invalid(codes.name, ": ", DTypeText(codes.dtype()), " under the quant_method '", method,
+                   "' is not supported; it must be one of ", absl::StrJoin(format.methods, ", "));
+  }
+  return Invalid(codes.name, ": the formats served are ", StoredFormatsText(), "; got ",
+                 DTypeText(codes.dtype()));
 }
 
 absl::Status RefuseOtherFormats(const BlockTensors& tensors) {

@@ -65,6 +65,8 @@ struct StoredFormat {
   // A matrix is in this format if the tensor of its codes has one of these names and dtypes.
   Suffixes code_suffixes;
   std::vector<DType> code_dtypes;
+  // If not empty, it must also have one of these. The first row that fits is taken.
+  Suffixes telltale_suffixes;
   // The values of quant_method under which such tensors mean what `describe` takes them to mean.
   // Empty for any.
   std::vector<std::string> methods;
@@ -74,12 +76,14 @@ struct StoredFormat {
                            StoredMatrix& matrix);
 };
 
-const std::vector<StoredFormat>& StoredFormats();
+// Those of every format.
+const Suffixes& AllCodeSuffixes();
+
+// Given a matrix's shapes and orientation, finds its format and fills in the rest.
+absl::Status DescribeMatrix(const MatrixTensors& tensors, const Quantization& quantization,
+                            StoredMatrix& matrix);
 
 // Refuses by name a block that holds a tensor of a format that is not served.
 absl::Status RefuseOtherFormats(const BlockTensors& tensors);
-
-// "BF16, F16 or F32; F8_E4M3; ...".
-std::string StoredFormatsText();
 
 }  // namespace expertd

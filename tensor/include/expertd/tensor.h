@@ -17,6 +17,7 @@ enum class DType : std::uint8_t {
   kI32 = 4,
   kI64 = 5,
   kF8E4M3 = 6,
+  kI8 = 253,
   kF8E8M0 = 254,
   kU8 = 255,
 };
@@ -25,6 +26,7 @@ constexpr std::int64_t SizeOf(DType dtype) {
   switch (dtype) {
     case DType::kF8E4M3:
     case DType::kF8E8M0:
+    case DType::kI8:
     case DType::kU8:
       return 1;
     case DType::kBF16:

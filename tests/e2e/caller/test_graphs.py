@@ -3,6 +3,7 @@
 import concurrent.futures
 import threading
 import time
+import types
 
 import expertd
 import pytest
@@ -116,6 +117,24 @@ def test_a_server_killed_during_replays_gives_an_error_within_the_deadline():
         killer.join()
         with pytest.raises((expertd.DeadlineExceededError, expertd.UnavailableError)):
             client.check()
+
+
+def test_a_thread_learns_of_its_failure_even_if_another_has_checked_first(server):
+    failures = [None, None, expertd.NotFoundError("layer 9")]
+
+    def take_failure():
+        if failure := failures.pop():
+            raise failure
+
+    client = expertd.Client(server.target)
+    caller = client._connection.thread_caller()
+    caller.native = types.SimpleNamespace(check=take_failure)
+    client._connection.captured_callers.add(caller)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert isinstance(pool.submit(client.check).exception(), expertd.NotFoundError)
+    with pytest.raises(expertd.NotFoundError):
+        caller.check()
+    caller.check()
 
 
 def test_a_call_compiles_into_one_graph_and_still_raises(server, device):

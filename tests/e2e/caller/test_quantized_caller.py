@@ -168,10 +168,10 @@ UNKNOWN = {
     "zero-point": change(weight_zero_point=torch.ones(2, 2)),
     "scales-of-plain": change(weight=torch.ones(160, 160)),
     "int8": change(weight=torch.ones(160, 160, dtype=torch.int8)),
-    "nvfp4": change(
+    "nvfp4-of-other-groups": change(
         weight=torch.ones(160, 80, dtype=torch.uint8),
         weight_scale_inv=None,
-        weight_scale=torch.ones(160, 10).to(torch.float8_e4m3fn),
+        weight_scale=torch.ones(160, 5).to(torch.float8_e4m3fn),
         weight_scale_2=torch.ones(()),
     ),
     "gptq": change(weight=None, weight_scale_inv=None, qweight=torch.ones(20, 160).int()),

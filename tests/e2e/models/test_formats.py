@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoints import edit_config, edit_tensors, load_oracle, moe_block, random_model
 from families import WIDTH
-from oracle import check_checkpoint
+from oracle import check_checkpoint, held_on
 from programs import Server
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -117,14 +117,14 @@ CASES = {
         ROUTED,
         fp8((128, 128), "_scale"),
         FLOAT_QUANTIZED | {"config_groups": {"a": {"weights": {"block_structure": [128, 128]}}}},
-        "FP8_BLOCK",
+        "FP8_BLOCK_A16",
     ),
     "tensor": (
         "mixtral",
         ROUTED,
         with_input_scale(fp8((None, None), "_scale", scale_shape=[1])),
         FLOAT_QUANTIZED,
-        "FP8_BLOCK",
+        "FP8_BLOCK_A16",
     ),
     "scalar": (
         "nemotron_h",
@@ -138,7 +138,7 @@ CASES = {
         ROUTED_AND_SHARED,
         fp8((1, None), "_scale", torch.bfloat16),
         FLOAT_QUANTIZED,
-        "FP8_CHANNEL",
+        "FP8_CHANNEL_A16",
     ),
     "stacked": ("gemma4", STACKED, fp8((128, 128)), FP8_BLOCK, "FP8_BLOCK"),
     "transposed": ("llama4", STACKED, fp8((128, 128)), FP8_BLOCK, "FP8_BLOCK"),
@@ -147,12 +147,12 @@ CASES = {
         STACKED,
         fp8((None, 1), "_scale"),
         FLOAT_QUANTIZED,
-        "FP8_CHANNEL",
+        "FP8_CHANNEL_A16",
     ),
     "one-scale-llama4": ("llama4", STACKED, fp8_one_scale, MODELOPT, "FP8_BLOCK"),
     "one-scale-gpt-oss": ("gpt_oss", STACKED, fp8_one_scale, MODELOPT, "FP8_BLOCK"),
-    "modelopt-block": ("qwen3_moe", ROUTED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK"),
-    "modelopt-stacked": ("llama4", STACKED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK"),
+    "modelopt-block": ("qwen3_moe", ROUTED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK_A16"),
+    "modelopt-stacked": ("llama4", STACKED, fp8_modelopt_blocks, MODELOPT_BLOCK, "FP8_BLOCK_A16"),
     "default-block": ("olmoe", ROUTED, fp8((128, 128)), {"quant_method": "fp8"}, "FP8_BLOCK"),
     "gate-and-up": ("gemma4", r"gate_up_proj$", fp8((96, None)), {"quant_method": "fp8"}, "BF16"),
     "router": ("gemma4", EVERY_LINEAR, fp8((1, None), "_scale"), FLOAT_QUANTIZED, "BF16"),
@@ -162,22 +162,22 @@ CASES = {
         EVERY_LINEAR,
         fp8((1, None), "_scale"),
         FLOAT_QUANTIZED,
-        "FP8_CHANNEL",
-    ),
-    # No format holds these five as they are.
-    "groups": (
-        "olmoe",
-        ROUTED,
-        fp8((1, 32), "_scale"),
-        FLOAT_QUANTIZED
-        | {"config_groups": {"a": {"weights": {"strategy": "group", "group_size": 32}}}},
-        "BF16",
+        "FP8_CHANNEL_A16",
     ),
     "mxfp8": (
         "olmoe",
         ROUTED,
         fp8((1, 32), scale_type=torch.float8_e8m0fnu),
         {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        "MXFP8",
+    ),
+    # No format holds these four as they are.
+    "groups": (
+        "olmoe",
+        ROUTED,
+        fp8((1, 32), "_scale"),
+        FLOAT_QUANTIZED
+        | {"config_groups": {"a": {"weights": {"strategy": "group", "group_size": 32}}}},
         "BF16",
     ),
     "one-expert": ("olmoe", r"experts\.5\..*weight$", fp8((128, 128)), FP8_BLOCK, "BF16"),
@@ -214,6 +214,8 @@ def quantize_checkpoint(model, folder, pattern, quantize, quantization_config):
             values[name] = value.contiguous()
             for suffix, part in parts.items():
                 stem = name.removesuffix("weight") if suffix == "input_scale" else name
+                if suffix.startswith("."):
+                    stem = name.removesuffix(".weight")
                 tensors[stem + suffix] = part
 
     edit_tensors(quantized, replace)
@@ -235,7 +237,7 @@ def test_a_quantised_checkpoint_agrees_with_transformers(case, device, tmp_path)
     model = random_model(family, **widths.get(case, {}))
     exact, quantized = quantize_checkpoint(model, tmp_path, pattern, quantize, config)
     block = moe_block(load_oracle(exact), 1)
-    assert check_checkpoint(quantized, device, block)["formats"] == held
+    assert check_checkpoint(quantized, device, block)["formats"] == held_on(device, held)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from programs import Server, refusal
 from torch.overrides import TorchFunctionMode
 
 ROW_TOLERANCE = 0.02
-# With FP8 weights, the GPU quantises activations too.
+# Where an FP8 checkpoint asks for it, the GPU quantises activations too.
 FP8_ROW_TOLERANCE = 0.08
 # FP32 arithmetic may rank two experts either way when their keys are closer than this.
 ROUTING_MARGIN = 1e-5
@@ -75,6 +75,12 @@ def check_experts(server, layer, block, x):
     worst_row(reply["output"], expected)
     arguments = server.forward_arguments(layer, {"hidden_states": x})
     assert f"router of layer {layer} of" in refusal("expertctl", *arguments)
+
+
+def held_on(device, format_name):
+    """A GPU widens the formats that it has no kernels for."""
+    has_kernels = format_name in ("BF16", "F16", "FP8_BLOCK", "FP8_CHANNEL", "MXFP4")
+    return format_name if device == "cpu" or has_kernels else "BF16"
 
 
 def served_layers(server):

@@ -1,6 +1,7 @@
 """Chooses the tensors that the caller loads, and who decodes those that are quantised."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,12 +16,15 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from .. import _checkpoint
 from .._checkpoint_files import CONFIG, QUANTIZATION_CONFIG, CheckpointFiles, read_json
 from .._dequantize import (
-    PACKED_SUFFIX,
+    Decoded,
     Stored,
     UnknownFormatError,
     declared_blocks,
     dequantized,
+    is_integer_or_nvfp4,
     merely_cast,
+    read_as_on_servers,
+    weight_name,
 )
 from . import rotations
 from .blocks import block_paths
@@ -91,7 +95,9 @@ def caller_weights(
     if declared.get("transform_config"):
         tensors = {n: t for n, t in tensors.items() if not rotations.ATTENTION_TENSOR.search(n)}
     try:
-        return CallerWeights(_decode(tensors, lambda name: places.get(place_of(name)), declared))
+        return CallerWeights(
+            _decode(tensors, lambda name: places.get(place_of(name)), declared, files)
+        )
     except UnknownFormatError as error:
         method = declared.get("quant_method")
         if not method or method in _UNTRUSTED_METHODS or not _is_supported(declared):
@@ -138,19 +144,25 @@ def _decode(
     tensors: dict[str, Stored],
     parameter_for: Callable[[str], torch.Tensor | None],
     declared: dict[str, Any],
+    files: CheckpointFiles,
 ) -> dict[str, Stored]:
     """Replaces codes and scales by their product, for the weights that the model has."""
     block_sizes = list(declared_blocks(declared))
     plain = {name for name, stored in tensors.items() if stored.get_dtype() in _PLAIN_DTYPES}
     if not declared:
         plain |= merely_cast(tensors)
+    matrices = functools.cache(files.open_matrices)
     result, unused = dict(tensors), []
     for name in tensors:
-        weight = name.removesuffix(PACKED_SUFFIX)
+        weight = weight_name(name)
         if (parameter := parameter_for(weight)) is None:
             unused.append(name)
         elif parameter.is_floating_point() and name not in plain:
-            decoded = dequantized(name, tensors, block_sizes)
+            decoded: Decoded
+            if is_integer_or_nvfp4(name, tensors):
+                decoded = read_as_on_servers(name, list(parameter.shape), matrices())
+            else:
+                decoded = dequantized(name, tensors, block_sizes)
             for source in decoded.sources:
                 del result[source]
             result[weight] = decoded
@@ -162,7 +174,11 @@ def _decode(
         inert = name.endswith(_BOOKKEEPING) or 0 in tensors[name].get_shape()
         if spent or inert or _ACTIVATION_SCALE.search(name):
             del result[name]
-        elif not name.endswith(".bias"):
+        elif name.endswith(".bias"):
+            # AutoGPTQ gives every module a bias, of zeros where the model has none.
+            if name.removesuffix("bias") + "qweight" in tensors and not tensors[name][...].any():
+                del result[name]
+        else:
             # Beside a weight, it is some quantiser's: a second scale, a permutation or the like.
             module = name
             while module := module.rpartition(".")[0]:

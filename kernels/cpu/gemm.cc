@@ -51,14 +51,20 @@ void RunTask(const GemmJob& job, const Task& task) {
   const std::size_t width = PanelWidth();
   const std::size_t outputs = matrix.outputs_per_panel();
   std::array<float, std::size_t{kRowsPerTask} * kMaxPanelWidth> sums;
-  for (int p = task.first_panel; p < std::min(task.first_panel + kPanelsPerTask, matrix.panels());
-       ++p) {
-    MultiplyPanel(matrix.panel(p), std::span(inputs).first(task.rows), sums.data());
-    const float* biases = matrix.biases(p);
-    for (int r = 0, row = task.first_row; r < task.rows; ++r, ++row) {
-      Finish(job, matrix, {&sums[r * width], width},
-             job.row_weights.empty() ? 1 : job.row_weights[row], biases,
-             {job.output[row].data() + p * outputs, outputs});
+  const int end = std::min(task.first_panel + kPanelsPerTask, matrix.panels());
+  for (int first = task.first_panel, count = 0; first < end; first += count) {
+    // Plain weights are bound by memory, which is read fastest as one stream.
+    const bool lone_row = task.rows == 1 && matrix.panel(first).type.encoding.quantized();
+    count = lone_row && end - first >= kPanelsForOneRow ? kPanelsForOneRow : 1;
+    std::array<Panel, kPanelsForOneRow> panels;
+    for (int i = 0; i < count; ++i) panels[i] = matrix.panel(first + i);
+    MultiplyPanels(std::span(panels).first(count), std::span(inputs).first(task.rows), sums.data());
+    float* row_sums = sums.data();
+    for (int p = first; p < first + count; ++p) {
+      for (int row = task.first_row; row < task.first_row + task.rows; ++row, row_sums += width) {
+        Finish(job, matrix, {row_sums, width}, job.row_weights.empty() ? 1 : job.row_weights[row],
+               matrix.biases(p), {job.output[row].data() + p * outputs, outputs});
+      }
     }
   }
 }

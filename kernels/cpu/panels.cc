@@ -22,15 +22,22 @@ static_assert(2 * hn::MaxLanes(Floats()) <= kMaxPanelWidth, "a panel is two vect
 // Two sums a row, and a few more vectors, must fit in the registers.
 constexpr int kMostRows = HWY_TARGET <= HWY_AVX3 ? 12 : 6;
 
-// Asks for the weights ahead, evenly over all the passes that the rows make through this panel, so
-// that memory is never idle. Prefetching past the matrix is harmless.
+// Asks for the weights ahead, evenly over all the passes that the rows make through these panels,
+// so that memory is never idle. Prefetching past the matrix is harmless.
 class Prefetcher {
  public:
-  Prefetcher(const Panel& panel, std::size_t rows) {
+  Prefetcher(std::span<const Panel> panels, std::size_t rows) {
+    const PanelType& type = panels[0].type;
+    if (panels.size() > 1) {
+      const std::int64_t bytes = (panels[1].codes - panels[0].codes) * std::ssize(panels);
+      next_ = panels[0].codes + bytes;
+      stride_ = CeilDiv(bytes, type.inputs);
+      return;
+    }
     const std::int64_t bytes =
-        panel.type.encoding.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
+        type.encoding.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
     const std::int64_t passes = CeilDiv(static_cast<int>(rows), kMostRows);
-    next_ = panel.codes + (passes > 1 ? bytes * panel.type.inputs : 4096);
+    next_ = panels[0].codes + (passes > 1 ? bytes * type.inputs : 4096);
     stride_ = CeilDiv(bytes, static_cast<int>(passes));
   }
 
@@ -41,46 +48,85 @@ class Prefetcher {
   std::int64_t stride_;
 };
 
-// Multiplies rows kRows at a time, and hands the rest to the next smaller size.
+// The sums of kRows rows with one panel, in registers.
 template <typename Codec, int kRows>
-HWY_FLATTEN void MultiplyRows(const Panel& panel, std::span<const float* const> rows, float* sums,
-                              Prefetcher ahead) {
-  const Floats d;
-  const std::size_t lanes = hn::Lanes(d);
-  for (; rows.size() >= kRows; rows = rows.subspan(kRows)) {
-    Vector low[kRows];
-    Vector high[kRows];
+class PanelSums {
+ public:
+  HWY_INLINE void Start(const Panel& panel) {
+    codes_ = panel.codes;
+    scales_ = panel.scales;
 #pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) low[r] = high[r] = hn::Zero(d);
-    for (std::int64_t i = 0, group = 0; i < panel.type.inputs; ++group) {
-      const auto low_scale = Codec::LoadScales(panel.scales, 2 * group);
-      const auto high_scale = Codec::LoadScales(panel.scales, 2 * group + 1);
-      for (const auto end = std::min<std::int64_t>(i + panel.type.group, panel.type.inputs);
-           i < end; ++i) {
-        ahead.Step();
-        const Vector low_weights = Codec::Decode(panel.codes, i, 0, low_scale);
-        const Vector high_weights = Codec::Decode(panel.codes, i, 1, high_scale);
+    for (int r = 0; r < kRows; ++r) low_[r] = high_[r] = hn::Zero(Floats());
+  }
+
+  HWY_INLINE void StartGroup(std::int64_t group) {
+    low_scales_ = Codec::LoadScales(scales_, 2 * group);
+    high_scales_ = Codec::LoadScales(scales_, 2 * group + 1);
+  }
+
+  HWY_INLINE void Add(std::span<const float* const> rows, std::int64_t input) {
+    const Vector low_weights = Codec::Decode(codes_, input, 0, low_scales_);
+    const Vector high_weights = Codec::Decode(codes_, input, 1, high_scales_);
 #pragma GCC unroll 12
-        for (int r = 0; r < kRows; ++r) {
-          const Vector value = hn::Set(d, rows[r][i]);
-          low[r] = hn::MulAdd(low_weights, value, low[r]);
-          high[r] = hn::MulAdd(high_weights, value, high[r]);
-        }
-      }
-    }
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r, sums += 2 * lanes) {
-      hn::StoreU(low[r], d, sums);
-      hn::StoreU(high[r], d, sums + lanes);
+    for (int r = 0; r < kRows; ++r) {
+      const Vector value = hn::Set(Floats(), rows[r][input]);
+      low_[r] = hn::MulAdd(low_weights, value, low_[r]);
+      high_[r] = hn::MulAdd(high_weights, value, high_[r]);
     }
   }
-  if constexpr (kRows > 1) MultiplyRows<Codec, kRows - 1>(panel, rows, sums, ahead);
+
+  // Returns the end of what it wrote.
+  HWY_INLINE float* Store(float* sums) const {
+    const Floats d;
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r, sums += 2 * hn::Lanes(d)) {
+      hn::StoreU(low_[r], d, sums);
+      hn::StoreU(high_[r], d, sums + hn::Lanes(d));
+    }
+    return sums;
+  }
+
+ private:
+  const std::byte* codes_;
+  const std::byte* scales_;
+  decltype(Codec::LoadScales(nullptr, 0)) low_scales_, high_scales_;
+  Vector low_[kRows];
+  Vector high_[kRows];
+};
+
+// Multiplies rows kRows at a time, and hands the rest to the next smaller size.
+template <typename Codec, int kRows, bool kPair = false>
+HWY_FLATTEN void MultiplyRows(const Panel* panels, std::span<const float* const> rows, float* sums,
+                              Prefetcher ahead) {
+  const int inputs = panels[0].type.inputs;
+  const int group_size = panels[0].type.group;
+  for (; rows.size() >= kRows; rows = rows.subspan(kRows)) {
+    PanelSums<Codec, kRows> first;
+    PanelSums<Codec, kRows> second;
+    first.Start(panels[0]);
+    if constexpr (kPair) second.Start(panels[1]);
+    for (std::int64_t i = 0, group = 0; i < inputs; ++group) {
+      first.StartGroup(group);
+      if constexpr (kPair) second.StartGroup(group);
+      for (const auto end = std::min<std::int64_t>(i + group_size, inputs); i < end; ++i) {
+        ahead.Step();
+        first.Add(rows, i);
+        if constexpr (kPair) second.Add(rows, i);
+      }
+    }
+    sums = first.Store(sums);
+    if constexpr (kPair) sums = second.Store(sums);
+  }
+  if constexpr (kRows > 1) MultiplyRows<Codec, kRows - 1>(panels, rows, sums, ahead);
 }
 
-void MultiplyPanelOnTarget(const Panel& panel, std::span<const float* const> rows, float* sums) {
-  const Prefetcher ahead(panel, rows.size());
-  WithCodec(panel.type.encoding, [&]<typename Codec>(Codec) {
-    MultiplyRows<Codec, kMostRows>(panel, rows, sums, ahead);
+void MultiplyPanelsOnTarget(std::span<const Panel> panels, std::span<const float* const> rows,
+                            float* sums) {
+  const Prefetcher ahead(panels, rows.size());
+  WithCodec(panels[0].type.encoding, [&]<typename Codec>(Codec) {
+    if (panels.size() == 1) return MultiplyRows<Codec, kMostRows>(panels.data(), rows, sums, ahead);
+    static_assert(kPanelsForOneRow == 2);
+    MultiplyRows<Codec, 1, /*kPair=*/true>(panels.data(), rows, sums, ahead);
   });
 }
 
@@ -118,7 +164,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace expertd::cpu {
 
-HWY_EXPORT(MultiplyPanelOnTarget);
+HWY_EXPORT(MultiplyPanelsOnTarget);
 HWY_EXPORT(ScaleBytesOnTarget);
 HWY_EXPORT(PackOutputOnTarget);
 HWY_EXPORT(PanelWidthOnTarget);
@@ -135,8 +181,9 @@ void PackOutput(const PanelType& type, const OutputWeights& output, int lane, st
   HWY_DYNAMIC_DISPATCH(PackOutputOnTarget)(type, output, lane, codes, scales);
 }
 
-void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums) {
-  HWY_DYNAMIC_DISPATCH(MultiplyPanelOnTarget)(panel, rows, sums);
+void MultiplyPanels(std::span<const Panel> panels, std::span<const float* const> rows,
+                    float* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPanelsOnTarget)(panels, rows, sums);
 }
 
 }  // namespace expertd::cpu

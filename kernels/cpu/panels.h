@@ -47,7 +47,11 @@ struct OutputWeights {
 void PackOutput(const PanelType& type, const OutputWeights& output, int lane, std::byte* codes,
                 std::byte* scales);
 
-// Writes the panel's products with each of `rows` to `sums` [rows, PanelWidth()].
-void MultiplyPanel(const Panel& panel, std::span<const float* const> rows, float* sums);
+// A lone row's two sums would each wait for their last multiply-add, so it takes several panels.
+inline constexpr int kPanelsForOneRow = 2;
+
+// Writes the products of each panel with each of `rows` to `sums` [panels, rows, PanelWidth()].
+// There is one panel or, for one row, kPanelsForOneRow that follow each other in memory.
+void MultiplyPanels(std::span<const Panel> panels, std::span<const float* const> rows, float* sums);
 
 }  // namespace expertd::cpu

@@ -137,7 +137,7 @@ absl::StatusOr<PinnedMemory> Driver::Pin(std::size_t bytes) const {
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, /*fd=*/-1, 0);
   if (host == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot allocate a call's buffer");
   const RelaxedCapture relaxed(cu_);
-  const absl::Status registered =
+  absl::Status registered =
       cu_.register_memory(host, bytes, kHostRegisterPortable | kHostRegisterDeviceMap);
   if (!registered.ok()) {
     munmap(host, bytes);

@@ -4,6 +4,7 @@ import os
 import generated
 import pytest
 import transformers
+from checkpoints import random_model
 from programs import Server
 
 transformers.logging.disable_progress_bar()
@@ -35,6 +36,15 @@ def demo(device):
     """A server of the small demo model: 4 layers, H = 256, E = 16, K = 4."""
     with Server("--demo", f"--device={device}") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """A tiny checkpoint, and its server's address."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    random_model("mixtral").save_pretrained(folder)
+    with Server(f"--model={folder}", "--device=cpu") as server:
+        yield folder, server.target
 
 
 @pytest.fixture(scope="session")

@@ -192,8 +192,9 @@ absl::StatusOr<int> QweightZeroPoint(const StoredMatrix& matrix, const std::byte
                                      int output, int group) {
   int point = NumberOfOutput(matrix, points, group, output, kLayout == QweightLayout::kAwq);
   if (kLayout == QweightLayout::kGptqV1 && ++point == 2 * HalfRange(matrix)) {
-    return Invalid(matrix.zero_points->name, " holds a zero point that tools read as either 0 or ",
-                   point, "; export the model as gptq_v2");
+    return Invalid(matrix.codes.name,
+                   ": its qzeros holds a zero point that tools read as either 0 or ", point,
+                   "; export the model as gptq_v2");
   }
   return point - HalfRange(matrix);
 }

@@ -36,14 +36,6 @@ def server():
         yield server
 
 
-@pytest.fixture(scope="module")
-def mixtral(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixtral")
-    random_model("mixtral").save_pretrained(folder)
-    with serve(folder) as server:
-        yield folder, server.target
-
-
 def tokens(count, device):
     return torch.randn(count, 256, device=device).bfloat16()
 

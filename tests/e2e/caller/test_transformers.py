@@ -61,15 +61,6 @@ def test_quantised_experts_need_no_quantiser(case, tmp_path):
     check_whole_and_stripped(quantized, load_oracle(exact))
 
 
-@pytest.fixture(scope="module")
-def mixtral(tmp_path_factory):
-    """A checkpoint, and its server's address."""
-    folder = tmp_path_factory.mktemp("mixtral")
-    random_model("mixtral").save_pretrained(folder)
-    with serve(folder) as server:
-        yield folder, server.target
-
-
 def test_it_works_by_name_in_the_checkpoints_dtype_and_changes_no_other_model(mixtral, tmp_path):
     folder, target = mixtral
     before = load_oracle(folder)

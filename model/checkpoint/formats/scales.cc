@@ -2,12 +2,23 @@
 
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/status.h"
 #include "tensor/dtype.h"
 
 namespace expertd {
 namespace {
+
+// The shapes that a tensor may have if it holds a scale for each `block`.
+std::vector<Shape> ShapesOfGrid(const StoredMatrix& matrix, MatrixShape block) {
+  const Shape grid = matrix.AsStored(GridOf(matrix.whole, block));
+  std::vector<Shape> shapes = {grid, {grid[0], 1, grid[1], 1}};  // The second is ModelOpt's.
+  // For transposed experts ModelOpt records the sides swapped, but divides by the numbers in the
+  // order of the codes.
+  if (matrix.transposed) shapes.push_back({grid[1], 1, grid[0], 1});
+  return shapes;
+}
 
 // Configs can give single modules a group size of their own. No two powers of two would cut a row
 // into the same number of groups, so such a size needs no config.
@@ -54,15 +65,6 @@ absl::StatusOr<MatrixShape> BlockOf(const MatrixTensors& tensors, const Quantiza
 }
 
 }  // namespace
-
-std::vector<Shape> ShapesOfGrid(const StoredMatrix& matrix, MatrixShape block) {
-  const Shape grid = matrix.AsStored(GridOf(matrix.whole, block));
-  std::vector<Shape> shapes = {grid, {grid[0], 1, grid[1], 1}};  // The second is ModelOpt's.
-  // For transposed experts ModelOpt records the sides swapped, but divides by the numbers in the
-  // order of the codes.
-  if (matrix.transposed) shapes.push_back({grid[1], 1, grid[0], 1});
-  return shapes;
-}
 
 absl::Status SetScales(const MatrixTensors& tensors, const Quantization& quantization,
                        const Slab& scales, StoredMatrix& matrix) {

@@ -1,14 +1,9 @@
 // What the stored formats share in reading their scales.
 #pragma once
 
-#include <vector>
-
 #include "model/checkpoint/formats/stored_format.h"
 
 namespace expertd {
-
-// The shapes that a tensor may have if it holds a scale for each `block`.
-std::vector<Shape> ShapesOfGrid(const StoredMatrix& matrix, MatrixShape block);
 
 // Gives `matrix` these scales, and works out from their shape what each covers.
 absl::Status SetScales(const MatrixTensors& tensors, const Quantization& quantization,

@@ -1,4 +1,4 @@
-// What this process uses and may use of the machine, within its container's limits.
+// What this process may use of the machine, within the limits of its container or systemd unit.
 #pragma once
 
 #include <cstdint>
@@ -8,5 +8,11 @@ namespace expertd {
 int AvailableCores();
 
 std::int64_t AvailableMemoryBytes();
+
+// The most files and sockets that may be open at once.
+std::int64_t DescriptorLimit();
+
+// Raises that as far as an unprivileged process can.
+void RaiseDescriptorLimit();
 
 }  // namespace expertd

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/text.h"
 
 #define EXPERTD_RETURN_IF_ERROR(expression)                   \
   do {                                                        \
@@ -38,11 +39,6 @@ absl::Status Invalid(const Pieces&... pieces) {
 inline absl::Status About(const std::string& subject, const absl::Status& status) {
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(subject, ": ", status.message())};
-}
-
-// `text` with its control characters escaped, so that it stays on one line of a log.
-inline std::string OneLine(absl::string_view text) {
-  return absl::StrReplaceAll(absl::Utf8SafeCEscape(text), {{"\\'", "'"}, {"\\\"", "\""}});
 }
 
 }  // namespace expertd

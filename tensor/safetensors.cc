@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <fstream>
 #include <optional>
-#include <system_error>
 #include <tuple>
 #include <utility>
 
+#include "base/file_descriptor.h"
+#include "base/output_file.h"
 #include "base/status.h"
 #include "nlohmann/json.hpp"
 #include "tensor/dtype.h"
@@ -25,7 +24,7 @@ constexpr std::int64_t kLengthBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int kMaxHeaderDepth = 3;                      // Tensor, field, element.
 
-absl::Status ErrnoStatus() { return Invalid(std::generic_category().message(errno)); }
+absl::Status ErrnoStatus() { return Invalid(ErrnoText()); }
 
 // Nothing unless it is a list of counts. The library itself would cast any number.
 std::optional<Shape> Counts(const Json& list) {
@@ -207,21 +206,12 @@ absl::Status WriteSafetensors(const std::filesystem::path& path,
          {DTypeText(tensor.dtype), {.shape = tensor.shape, .bytes = std::ssize(tensor.bytes)}}});
   }
 
-  // Renaming onto a link, a pipe or a device would replace it, so those are written through.
-  std::error_code error;
-  const auto existing = std::filesystem::symlink_status(path, error);
-  const bool replace = !exists(existing) || is_regular_file(existing);
-  const std::string draft = replace ? absl::StrCat(path.string(), ".", getpid()) : path.string();
-  std::ofstream file(draft, std::ios::binary);
-  file << SafetensorsHeader(list);
+  const std::string header = SafetensorsHeader(list);
+  std::vector<std::string_view> parts = {header};
   for (const auto& [name, tensor] : tensors) {
-    file.write(reinterpret_cast<const char*>(tensor.bytes.data()), std::ssize(tensor.bytes));
+    parts.emplace_back(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
   }
-  file.close();
-  if (file && (!replace || std::rename(draft.c_str(), path.c_str()) == 0)) return absl::OkStatus();
-  const absl::Status failure = About(path.string(), ErrnoStatus());
-  if (replace) std::filesystem::remove(draft, error);
-  return failure;
+  return WriteOutputFile(path, parts);
 }
 
 }  // namespace expertd

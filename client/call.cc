@@ -9,9 +9,6 @@
 namespace expertd {
 namespace {
 
-// Between two questions to ClientOptions::interrupted.
-constexpr auto kPatience = std::chrono::milliseconds(100);
-
 constexpr auto kLongestBackoff = std::chrono::milliseconds(64);
 // A call that no server can take stops waiting for one this long before its deadline.
 constexpr auto kTimeToReportRefusal = 8 * kLongestBackoff;
@@ -300,7 +297,8 @@ void Call::ConcludeIfIdle() {
 absl::Status Call::Wait(ForwardStats* stats) {
   MutexLock lock(mutex_);
   while (!end_.has_value()) {
-    if (lock.WaitUntil(concluded_, std::min(deadline_, Clock::now() + kPatience))) continue;
+    if (lock.WaitUntil(concluded_, std::min(deadline_, Clock::now() + kInterruptInterval)))
+      continue;
     if (end_.has_value()) break;
     lock.Unlock();
     CheckDeadline();

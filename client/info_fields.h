@@ -8,11 +8,13 @@ namespace expertd {
 template <typename Info, typename Visit>
 void ForEachModelField(Info& info, const Visit& visit) {
   visit("version", info.version);
+  visit("model_name", info.model_name);
   visit("family", info.family);
   visit("fingerprint", info.fingerprint);
   visit("device", info.device);
   visit("numerics", info.numerics);
   visit("layers", info.layers);
+  visit("model_layers", info.model_layers);
   visit("hidden_size", info.hidden_size);
   visit("expert_width", info.expert_width);
   visit("num_experts", info.num_experts);

@@ -6,10 +6,12 @@ find_package(nlohmann_json CONFIG QUIET)
 find_package(OpenSSL 3 QUIET)
 find_package(OpenMP QUIET COMPONENTS CXX)
 find_package(PkgConfig QUIET)
+find_package(ZLIB QUIET)
 pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash)
 # Those who build through pip see only the end of the output, so one message names the cure.
 foreach(target absl::status protobuf::protoc gRPC::grpc++ gRPC::grpc_cpp_plugin
-               nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::SSL PkgConfig::xxhash)
+               nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::SSL PkgConfig::xxhash
+               ZLIB::ZLIB)
   if(NOT TARGET ${target})
     message(FATAL_ERROR
       "expertd: ${target} was not found. On Debian or Ubuntu, the client's build needs:\n"
@@ -19,7 +21,6 @@ foreach(target absl::status protobuf::protoc gRPC::grpc++ gRPC::grpc_cpp_plugin
 endforeach()
 
 if(EXPERTD_SERVER)
-  find_package(civetweb CONFIG REQUIRED)
   find_package(hwy CONFIG REQUIRED)
   find_package(prometheus-cpp CONFIG REQUIRED)
   find_package(spdlog CONFIG REQUIRED)

@@ -22,7 +22,8 @@ constexpr std::int64_t kChunkBytes = 1 << 20;
 }  // namespace
 
 absl::StatusOr<std::map<std::string, std::string>> HashKeptTensors(
-    const std::filesystem::path& directory, const std::set<std::string>& names) {
+    const std::filesystem::path& directory, const std::set<std::string>& names,
+    const std::function<absl::Status()>& may_go_on) {
   const std::filesystem::path path = directory / kStrippedWeights;
   EXPERTD_ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(path));
   std::map<std::string, std::string> hashes;
@@ -38,6 +39,7 @@ absl::StatusOr<std::map<std::string, std::string>> HashKeptTensors(
     std::uint64_t hash = XXH3_64bits(type.data(), type.size());
     for (std::int64_t offset = 0; offset < entry.bytes; offset += kChunkBytes) {
       const std::span chunk = std::span(buffer).first(std::min(kChunkBytes, entry.bytes - offset));
+      if (may_go_on) EXPERTD_RETURN_IF_ERROR(may_go_on());
       EXPERTD_RETURN_IF_ERROR(file.Read(entry, offset, chunk));
       hash = XXH3_64bits_withSeed(chunk.data(), chunk.size(), hash);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -25,6 +26,7 @@ inline constexpr const char* kStrippedWeights = "expertd/model.safetensors";
 
 // By name, a hash of the dtype, shape and bytes of these tensors of the stripped checkpoint.
 absl::StatusOr<std::map<std::string, std::string>> HashKeptTensors(
-    const std::filesystem::path& directory, const std::set<std::string>& names);
+    const std::filesystem::path& directory, const std::set<std::string>& names,
+    const std::function<absl::Status()>& may_go_on = nullptr);
 
 }  // namespace expertd

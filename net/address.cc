@@ -24,10 +24,13 @@ absl::StatusOr<Address> Address::Parse(const std::string& text) {
 
 std::string Address::Text() const { return absl::StrCat(host, ":", port); }
 
+std::string Address::BareHost() const {
+  return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
+}
+
 absl::StatusOr<std::vector<Address>> Address::Resolve() const {
-  const std::string name = host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
   addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(name.c_str(), nullptr, nullptr, &found); error != 0) {
+  if (const int error = getaddrinfo(BareHost().c_str(), nullptr, nullptr, &found); error != 0) {
     return absl::UnavailableError(
         absl::StrCat("cannot resolve the host of '", Text(), "': ", gai_strerror(error)));
   }

@@ -13,6 +13,7 @@ struct Address {
   static absl::StatusOr<Address> Parse(const std::string& text);
 
   std::string Text() const;
+  std::string BareHost() const;  // Without brackets.
 
   // Every numeric address behind the host, sorted. It may block on DNS.
   absl::StatusOr<std::vector<Address>> Resolve() const;
@@ -20,6 +21,7 @@ struct Address {
   // Of a numeric address.
   bool IsIpv6() const { return host.starts_with('['); }
   bool IsLoopback() const { return host == "[::1]" || host.starts_with("127."); }
+  bool IsWildcard() const { return host == "[::]" || host == "0.0.0.0"; }
 
   auto operator<=>(const Address&) const = default;
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/status.h"
+#include "proto/inflate.h"
 
 namespace expertd {
 namespace {
@@ -175,7 +176,7 @@ bool Payloads::IsTensorData(const pb::FieldDescriptor& field) {
 absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Message& header,
                                           IsData is_data) {
   Payloads payloads;
-  if (!buffer.Dump(&payloads.slices_).ok()) return Invalid("the call carried no readable message");
+  EXPERTD_ASSIGN_OR_RETURN(payloads.slices_, InflatedSlices(buffer, kMaxMessageBytes));
   grpc::ByteBuffer joined(payloads.slices_.data(), payloads.slices_.size());
   grpc::ProtoBufferReader reader(&joined);
   pb::io::CodedInputStream input(&reader);

@@ -1,13 +1,6 @@
-// expertd: flags, signals and logging around a Server.
-#include <malloc.h>
-#include <spdlog/sinks/stdout_sinks.h>
-#include <spdlog/spdlog.h>
-#include <unistd.h>
-
+// expertd: the flags, and the Server that they ask for.
 #include <algorithm>
-#include <csignal>
-#include <cstdlib>
-#include <future>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string>
@@ -25,6 +18,8 @@
 #include "base/status.h"
 #include "kernels/devices/devices.h"
 #include "model/demo.h"
+#include "server/lifecycle.h"
+#include "server/model_name.h"
 #include "server/server.h"
 
 ABSL_FLAG(std::string, model, "",
@@ -40,7 +35,8 @@ ABSL_FLAG(std::string, shard, "",
 ABSL_FLAG(std::string, experts, "",
           "Hold only the experts in this inclusive range, such as 0-63. Outputs are partial sums.");
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address. Port 0 takes any free port.");
-ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464", "The HTTP address of /metrics.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
+          "The HTTP address of /metrics. An empty one turns it off.");
 ABSL_FLAG(std::string, health_listen, "",
           "A plaintext gRPC address that serves health alone, for probes.");
 ABSL_FLAG(std::string, tls_cert, "",
@@ -65,9 +61,6 @@ ABSL_FLAG(int, cpu_threads, 0, "Threads of the CPU backend. 0 takes one for each
 
 namespace expertd {
 namespace {
-
-// Within Kubernetes' usual grace period.
-constexpr auto kTimeToStop = std::chrono::seconds(25);
 
 constexpr const char* kUsage =
     R"(Keeps a model's Mixture-of-Experts layers on a GPU, and runs them for gRPC callers.
@@ -133,6 +126,14 @@ absl::Status SelectParts(const WeightSource& weights, Server::Options& options) 
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::optional<Address>> OptionalAddress(const absl::Flag<std::string>& flag) {
+  const std::string text = absl::GetFlag(flag);
+  if (text.empty()) return std::optional<Address>();
+  const absl::StatusOr<Address> address = Address::Parse(text);
+  if (address.ok()) return std::optional(*address);
+  return Invalid(address.status().message(), "; --", flag.Name(), "= turns the port off");
+}
+
 absl::Status ReadPorts(Server::Options& options) {
   options.tls = {absl::GetFlag(FLAGS_tls_cert), absl::GetFlag(FLAGS_tls_key),
                  absl::GetFlag(FLAGS_tls_ca)};
@@ -144,11 +145,8 @@ absl::Status ReadPorts(Server::Options& options) {
                    "; give --tls_cert, --tls_key and --tls_ca, or if your network protects the "
                    "port, --allow_unauthenticated");
   }
-  EXPERTD_ASSIGN_OR_RETURN(options.metrics_listen,
-                           Address::Parse(absl::GetFlag(FLAGS_metrics_listen)));
-  if (const std::string health = absl::GetFlag(FLAGS_health_listen); !health.empty()) {
-    EXPERTD_ASSIGN_OR_RETURN(options.health_listen, Address::Parse(health));
-  }
+  EXPERTD_ASSIGN_OR_RETURN(options.metrics_listen, OptionalAddress(FLAGS_metrics_listen));
+  EXPERTD_ASSIGN_OR_RETURN(options.health_listen, OptionalAddress(FLAGS_health_listen));
   return absl::OkStatus();
 }
 
@@ -167,56 +165,8 @@ absl::StatusOr<Server::Options> ReadOptions() {
   EXPERTD_ASSIGN_OR_RETURN(const std::int64_t queue_mib, FlagInRange(FLAGS_queue_mib, 1, 1 << 16));
   options.queue_bytes = queue_mib << 20;
   options.rpc_threads = std::clamp(AvailableCores() / 2, 1, 4);
-  options.on_device_lost = [] { kill(getpid(), SIGTERM); };  // Wakes the main thread.
+  options.on_device_lost = RequestStop;
   return options;
-}
-
-// Call it before any thread starts. The signals then wait until the main thread asks for them.
-sigset_t BlockStopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return signals;
-}
-
-// Logs nothing before the first matrix is in, so that a refusal is the only line printed.
-absl::Status LoadWithProgress(Server& server, const std::string& what, const sigset_t& stop) {
-  const Clock::time_point start = Clock::now();
-  Clock::time_point last_logged = start;
-  return server.Load([&](std::int64_t done, std::int64_t total) {
-    const Clock::time_point now = Clock::now();
-    if (done == 1) {
-      spdlog::info("loading {}", what);
-      if (const auto& health = server.options().health_listen) {
-        spdlog::info("health on {}", health->Text());
-      }
-    }
-    if (done == total || now - last_logged > std::chrono::seconds(2)) {
-      spdlog::info("loaded {}% in {:.1f} s", 100 * done / total, Seconds(now - start));
-      last_logged = now;
-    }
-    const timespec no_wait = {};
-    return sigtimedwait(&stop, nullptr, &no_wait) > 0 ? absl::CancelledError() : absl::OkStatus();
-  });
-}
-
-// It ends the process itself: neither a device that hangs nor a caller that reads nothing may keep
-// it from exiting in time.
-[[noreturn]] void Stop(Server& server) {
-  spdlog::info("draining");
-  const Clock::time_point deadline = Clock::now() + kTimeToStop;
-  auto drained = std::async(std::launch::async, &Server::Drain, &server);
-  if (drained.wait_until(deadline) == std::future_status::timeout) {
-    spdlog::error("the calls accepted did not end within {} s", kTimeToStop.count());
-    std::_Exit(EXIT_FAILURE);
-  }
-  const absl::Status status = drained.get();
-  if (!status.ok()) spdlog::error("{}", OneLine(status.message()));
-  const auto closed = std::async(std::launch::async, &Server::Close, &server);
-  closed.wait_until(deadline);
-  std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 absl::Status Serve(const std::vector<std::string>& arguments) {
@@ -224,36 +174,26 @@ absl::Status Serve(const std::vector<std::string>& arguments) {
     return Invalid("unexpected argument '", arguments[0],
                    "'; a preset goes as --demo=PRESET, and see --help");
   }
-  // An arena keeps the most that it ever held. With one for each of gRPC's threads, memory would
-  // creep up under load; with just one, the threads would wait for each other.
-  mallopt(M_ARENA_MAX, 2);
-  const sigset_t stop = BlockStopSignals();
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("expertd"));
-  setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);  // Or a caller would wait for each kernel.
-
+  EXPERTD_RETURN_IF_ERROR(PrepareProcess());
   EXPERTD_ASSIGN_OR_RETURN(Server::Options options, ReadOptions());
   EXPERTD_ASSIGN_OR_RETURN(const int cpu_threads, FlagInRange(FLAGS_cpu_threads, 0, 1024));
   EXPERTD_ASSIGN_OR_RETURN(Model model, OpenModel());
+  const std::string folder = absl::GetFlag(FLAGS_model);
+  options.model_name = folder.empty() ? model.family : ModelName(folder);
   EXPERTD_RETURN_IF_ERROR(SelectParts(*model.weights, options));
   EXPERTD_ASSIGN_OR_RETURN(OpenedDevice device,
                            OpenDevice(absl::GetFlag(FLAGS_device), cpu_threads));
   const Format format = model.weights->FormatsOf(options.layers[0])[Gemm::kUp];
   const std::string what =
-      absl::StrCat("layers ", RangesText(options.layers), " of ", model.family, " as ",
+      absl::StrCat("layers ", RangesText(options.layers), " of ", options.model_name,
+                   folder.empty() ? "" : " (" + model.family + ")", " as ",
                    FormatName(device.backend->HeldAs(format)), " on ", device.backend->device(),
                    device.why_no_gpu.empty() ? "" : " (no GPU: " + device.why_no_gpu + ")");
 
   EXPERTD_ASSIGN_OR_RETURN(
       const auto server,
       Server::Listen(std::move(model), std::move(device.backend), std::move(options)));
-  const absl::Status loaded = LoadWithProgress(*server, what, stop);
-  if (!loaded.ok()) return absl::IsCancelled(loaded) ? absl::OkStatus() : loaded;
-  spdlog::info("ready on {}, with metrics at http://{}/metrics", server->options().listen.Text(),
-               server->options().metrics_listen.value_or(Address()).Text());
-
-  for (int signal = 0; sigwait(&stop, &signal) != 0;) {
-  }
-  Stop(*server);
+  return LoadAndServe(*server, what);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "model/digest.h"
 #include "model/fingerprint.h"
 #include "proto/codec.h"
-#include "server/rpc/rpc_server.h"
+#include "server/rpc/ports.h"
 
 namespace expertd {
 namespace {
@@ -21,12 +21,14 @@ constexpr Clock::duration kCpuBatchTimeout = std::chrono::minutes(10);
 
 // All but what only the load can tell.
 absl::StatusOr<ServedModel> Describe(const Model& model, const Backend& backend,
-                                     const Residency& residency) {
+                                     const Residency& residency, const std::string& name) {
   ServedModel served = {
+      .name = name,
       .family = model.family,
       .spec = residency.spec,
       .overrides = residency.overrides,
       .options = OptionList(residency.spec, model.weights->layers(), residency.overrides),
+      .all_layers = model.weights->layers(),
       .experts = residency.experts,
       .device = backend.device(),
       .numerics = backend.numerics() + " v" EXPERTD_VERSION,
@@ -49,7 +51,8 @@ Server::Server(Model model, std::unique_ptr<Backend> backend, Options options)
       options_(std::move(options)),
       residency_(*model_.weights, options_.layers, options_.max_batch_tokens, options_.experts),
       metrics_(residency_, options_.metrics),
-      engine_(*backend_, EngineOptions()) {}
+      engine_(*backend_, EngineOptions()),
+      ports_(std::make_unique<Ports>()) {}
 
 Server::~Server() {
   engine_.Drain();
@@ -85,26 +88,19 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(Model model,
 }
 
 absl::Status Server::Open() {
-  const auto open_port = [&](Address& address, RpcServer::Options options) -> absl::Status {
-    options.address = address.Text();
-    EXPERTD_ASSIGN_OR_RETURN(auto port, RpcServer::Start(options));
-    address.port = port->port();
-    ports_.push_back(std::move(port));
-    return absl::OkStatus();
-  };
   // First, since the fingerprint reads from every expert, which on cold storage takes minutes.
-  if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(open_port(*options_.health_listen, {}));
-  EXPERTD_ASSIGN_OR_RETURN(served_, Describe(model_, *backend_, residency_));
+  if (options_.health_listen) EXPERTD_RETURN_IF_ERROR(ports_->Open(*options_.health_listen, {}));
+  EXPERTD_ASSIGN_OR_RETURN(served_, Describe(model_, *backend_, residency_, options_.model_name));
   EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
   pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
   path_ = std::make_unique<RequestPath>(served_, engine_, *pool_, metrics_);
-  EXPERTD_RETURN_IF_ERROR(open_port(options_.listen, {.path = path_.get(),
-                                                      .tls = options_.tls,
-                                                      .threads = options_.rpc_threads,
-                                                      .polls = Polls()}));
+  EXPERTD_RETURN_IF_ERROR(ports_->Open(options_.listen, {.path = path_.get(),
+                                                         .tls = options_.tls,
+                                                         .threads = options_.rpc_threads,
+                                                         .polls = Polls()}));
   AddGauges();
   if (!options_.metrics_listen) return absl::OkStatus();
-  EXPERTD_ASSIGN_OR_RETURN(exposer_, Exposer::Start(options_.metrics_listen->Text(), metrics_));
+  EXPERTD_ASSIGN_OR_RETURN(exposer_, Exposer::Start(*options_.metrics_listen, metrics_));
   options_.metrics_listen->port = exposer_->port();
   return absl::OkStatus();
 }
@@ -115,13 +111,23 @@ void Server::AddGauges() {
                     {{"version", EXPERTD_VERSION}});
   const ExpertRange& experts = residency_.experts;
   metrics_.AddGauge("expertd_model_info", "What the server holds.", one,
-                    {{"family", served_.family},
+                    {{"model", served_.name},
+                     {"family", served_.family},
                      {"fingerprint", served_.fingerprint},
                      {"device", served_.device},
                      {"layers", RangesText(options_.layers)},
                      {"experts", RangeText(experts.first, experts.count)}});
   metrics_.AddGauge("expertd_ready", "Whether requests are accepted.",
-                    [this] { return engine_.Availability().ok(); });
+                    [this] { return engine_.Availability().ok() && ports_->serving(); });
+  for (const auto& [file, member] : {std::pair("certificate", &TlsExpiry::certificate),
+                                     std::pair("authority", &TlsExpiry::authority)}) {
+    if (options_.tls.empty()) break;
+    const auto read = [this, member] {
+      return (ports_->tls_expiry().value_or(TlsExpiry()).*member).time_since_epoch().count();
+    };
+    metrics_.AddGauge("expertd_tls_expiry_timestamp_seconds", "When the TLS file in use expires.",
+                      read, {{"file", file}});
+  }
   metrics_.AddGauge("expertd_resident_bytes", "Device memory of the weights and scratch.",
                     [this] { return resident_bytes_.load(); });
   metrics_.AddGauge("expertd_queue_requests", "Requests that wait for the device.",
@@ -134,9 +140,8 @@ void Server::AddGauges() {
 }
 
 void Server::SetHealth(bool ready) {
-  const MutexLock lock(health_mutex_);
   const bool alive = engine_.state() != Engine::State::kLost;
-  for (const auto& port : ports_) port->SetHealth({.ready = ready && alive, .alive = alive});
+  ports_->SetEngineHealth({.ready = ready && alive, .alive = alive});
 }
 
 absl::Status Server::Load(const LoadProgress& progress) {
@@ -175,8 +180,6 @@ absl::Status Server::Drain() {
   return absl::IsInternal(end) ? end : absl::OkStatus();
 }
 
-void Server::Close() {
-  while (!ports_.empty()) ports_.pop_back();
-}
+void Server::Close() { ports_->Close(); }
 
 }  // namespace expertd

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/mutex.h"
 #include "expertd/tls_files.h"
 #include "kernels/backend.h"
 #include "model/checkpoint/checkpoint.h"
@@ -24,7 +23,7 @@
 namespace expertd {
 
 class RequestPath;
-class RpcServer;
+class Ports;
 
 class Server {
  public:
@@ -42,6 +41,7 @@ class Server {
     Metrics::Options metrics;
     // Called once, on one of the engine's threads. By then health says NOT_SERVING.
     std::function<void()> on_device_lost = [] {};
+    std::string model_name;
   };
 
   // Opens the ports. Calls are answered UNAVAILABLE until Load has succeeded.
@@ -88,9 +88,8 @@ class Server {
   Engine engine_;
   std::unique_ptr<RequestPath> path_;
   std::atomic<std::int64_t> resident_bytes_ = 0;
-  std::optional<Exposer> exposer_;
-  Mutex health_mutex_;                             // So that every port ends with the same health.
-  std::vector<std::unique_ptr<RpcServer>> ports_;  // The main one last.
+  std::unique_ptr<Ports> ports_;
+  std::unique_ptr<Exposer> exposer_;
 };
 
 }  // namespace expertd

@@ -1,18 +1,18 @@
 #include "client/expertctl/commands.h"
 
 #include <algorithm>
-#include <cerrno>
+#include <array>
 #include <concepts>
-#include <cstring>
-#include <fstream>
 #include <map>
 #include <memory>
+#include <sstream>
 #include <string_view>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/host_limits.h"
+#include "base/output_file.h"
 #include "base/ranges.h"
 #include "base/status.h"
 #include "client/info_fields.h"
@@ -94,6 +94,7 @@ absl::Status DescribeCommand(const ClientOptions& connection, std::ostream& out)
       line(name, FieldText(value));
     }
   });
+  line("missing_layers", info.missing_layers.empty() ? "none" : RangesText(info.missing_layers));
   if (info.servers.size() == 1) line("digest", info.servers.front().digest);
   absl::Status all_ready;
   for (const ServerInfo& server : info.servers) {
@@ -147,9 +148,10 @@ absl::Status LoadCommand(const ClientOptions& connection, const LoadPlan& plan,
   const LoadTable table = Tabulate(result);
   PrintAligned(table, out);
   if (!csv.empty()) {
-    std::ofstream file(csv);
-    PrintCsv(table, file);
-    if (!file.flush()) return Invalid("cannot write ", csv, ": ", std::strerror(errno));
+    std::ostringstream text;
+    PrintCsv(table, text);
+    out.flush();  // The file may be /dev/stdout.
+    EXPERTD_RETURN_IF_ERROR(WriteOutputFile(csv, std::array{text.view()}));
   }
   std::vector<std::string> failed;
   for (const auto& [tokens, tally] : result.tallies) {

@@ -64,7 +64,7 @@ namespace {
 constexpr const char* kUsage = R"(Calls an expertd server.
 
   expertctl describe [--target=HOST:PORT]
-      Prints what the servers hold. Exits 0 only if all are ready.
+      Prints what the servers hold, and which layers lack a server. Exits 0 only if all are ready.
   expertctl forward [--target=HOST:PORT] --layer=L --input=IN --output=OUT
       Runs one layer over a file of hidden states [..., H].
   expertctl load [--target=HOST:PORT] [--callers=N] [--tokens=T] [--walk] [--rate=R]
@@ -138,8 +138,10 @@ absl::Status RunCommand(const std::vector<std::string>& arguments) {
   if (command == "describe") return DescribeCommand(connection, std::cout);
   if (command == "forward") return Forward(connection);
   if (command == "load") return Load(connection);
-  return Invalid("expected the command describe, forward, load or strip, got '", command,
-                 "'; see --help");
+  const std::vector<std::string> commands = {"describe", "forward", "load", "strip"};
+  const std::string closest = ClosestTo(command, commands);
+  return Invalid("expected the command describe, forward, load or strip, got '", command, "'; ",
+                 closest.empty() ? "see --help" : "did you mean " + closest + "?");
 }
 
 }  // namespace

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <fstream>
@@ -17,6 +16,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "base/file_descriptor.h"
 #include "base/status.h"
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/tensor_store.h"
@@ -37,8 +37,15 @@ constexpr std::array kWeightEndings = {".safetensors", ".index.json", ".bin",   
 
 volatile std::sig_atomic_t interrupted = 0;
 
-absl::Status ErrnoAbout(const fs::path& path) {
-  return Invalid(path.string(), ": ", std::generic_category().message(errno));
+absl::Status ErrnoAbout(const fs::path& path) { return Invalid(path.string(), ": ", ErrnoText()); }
+
+// Takes from `copy` the rights that `original` withholds from group and others, so that a private
+// checkpoint stays private.
+void KeepPrivate(const fs::path& original, const fs::path& copy) {
+  const fs::perms withheld =
+      ~fs::status(original).permissions() & (fs::perms::group_all | fs::perms::others_all);
+  std::error_code no_modes;  // As on FAT.
+  fs::permissions(copy, withheld, fs::perm_options::remove, no_modes);
 }
 
 using Append = std::function<absl::Status(std::span<const std::byte>)>;
@@ -111,7 +118,11 @@ absl::Status CopySmallFile(const fs::path& model, const fs::path& name, const fs
     text.insert(text.find('{') + 1,
                 absl::StrFormat("\n  \"%s\": \"%s\",", kStrippedKey, fingerprint));
   }
-  return WriteText(draft / name, text);
+  EXPERTD_RETURN_IF_ERROR(WriteText(draft / name, text));
+  for (fs::path part = name; !part.empty(); part = part.parent_path()) {
+    KeepPrivate(model / part, draft / part);
+  }
+  return absl::OkStatus();
 }
 
 // Gathers the tensors that are not `dropped` from all the shards into the one file `path`.
@@ -138,6 +149,7 @@ absl::Status CopyTensors(const fs::path& model, const std::set<std::string>& dro
   });
 
   return WriteFile(path, [&](const Append& append) {
+    for (const auto& shard : shards) KeepPrivate(model / shard.first, path);
     const std::string header = SafetensorsHeader(kept);
     EXPERTD_RETURN_IF_ERROR(append(std::as_bytes(std::span(header))));
     std::vector<std::byte> buffer(kChunkBytes);
@@ -176,6 +188,7 @@ absl::Status StripCommand(const fs::path& model, const fs::path& destination, st
     std::error_code ignored;
     fs::remove_all(draft, ignored);
   };
+  KeepPrivate(model, draft);
   for (const fs::path& name : small_files) {
     EXPERTD_RETURN_IF_ERROR(CopySmallFile(model, name, draft, identity.fingerprint));
   }

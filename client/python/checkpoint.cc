@@ -37,14 +37,20 @@ absl::Status RunSignalHandlers() {
   return PyErr_CheckSignals() == 0 ? absl::OkStatus() : absl::CancelledError();
 }
 
-std::pair<std::string, std::map<int, std::string>> IdentifyFolder(const std::string& folder) {
-  absl::StatusOr<Identity> result;
-  {
+// Runs `work` without the GIL. It calls RunSignalHandlers as it goes.
+template <typename Work>
+auto RunInterruptibly(const Work& work) {
+  auto result = [&] {
     const nanobind::gil_scoped_release release;
-    result = Identify(*ValueOrRaise(OpenCheckpoint(folder)).weights, RunSignalHandlers);
-  }
+    return work();
+  }();
   if (PyErr_Occurred() != nullptr) throw nanobind::python_error();
-  Identity identity = ValueOrRaise(std::move(result));
+  return ValueOrRaise(std::move(result));
+}
+
+std::pair<std::string, std::map<int, std::string>> IdentifyFolder(const std::string& folder) {
+  Identity identity = RunInterruptibly(
+      [&] { return Identify(*ValueOrRaise(OpenCheckpoint(folder)).weights, RunSignalHandlers); });
   return {std::move(identity.fingerprint), std::move(identity.digests)};
 }
 
@@ -57,8 +63,7 @@ std::pair<std::set<std::string>, std::set<std::string>> NamesOfBlockTensors(
 
 std::map<std::string, std::string> HashKept(const std::string& folder,
                                             const std::set<std::string>& names) {
-  const nanobind::gil_scoped_release release;
-  return ValueOrRaise(HashKeptTensors(folder, names));
+  return RunInterruptibly([&] { return HashKeptTensors(folder, names, RunSignalHandlers); });
 }
 
 std::vector<std::string> Options(const std::string& folder) {

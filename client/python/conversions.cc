@@ -70,6 +70,7 @@ nb::dict ToFields(const ModelInfo& info) {
   ForEachModelField(info, [&](const char* name, const auto& value) { fields[name] = value; });
   fields["compute_dtype"] = nb::cast(info.compute_dtype).attr("name");
   fields["digests"] = info.digests;
+  fields["missing_layers"] = info.missing_layers;
   nb::list servers;
   for (const ServerInfo& server : info.servers) servers.append(FieldsOfServer(server));
   fields["servers"] = servers;

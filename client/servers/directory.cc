@@ -27,12 +27,6 @@ ServerInfo InfoOf(const Peer& peer, const Peer::State& state) {
   return info;
 }
 
-int ExpertsOf(const std::vector<Shard>& shards) {
-  int experts = 0;
-  for (const Shard& shard : shards) experts += shard.experts;
-  return experts;
-}
-
 }  // namespace
 
 Directory::Directory(ClientOptions options, PinnedWeights pinned, std::shared_ptr<Roster> roster)
@@ -93,7 +87,9 @@ absl::StatusOr<const std::vector<Shard>*> Directory::ShardsFor(int layer, bool a
 
   // While a server is away, what is missing may be its part, so no partial sum will do.
   const bool all_here = view_.failure.ok() && settled_ && view_.reached;
-  auto shards = ShardsOf(view_.descriptions, layer, allow_partial && all_here);
+  const auto kept = splits_.find(layer);
+  auto shards = ShardsOf(view_.descriptions, layer, allow_partial && all_here,
+                         kept == splits_.end() ? Split() : kept->second);
   if (shards.ok()) {
     const int experts = ExpertsOf(*shards);
     int& most = most_experts_[layer];
@@ -103,6 +99,7 @@ absl::StatusOr<const std::vector<Shard>*> Directory::ShardsFor(int layer, bool a
                                                  " that they held before"));
     }
     most = experts;
+    splits_[layer] = SplitOf(*shards);
     for (Shard& shard : *shards) {
       KeepOneKind(view_.descriptions, shard, numerics_[{layer, shard.first_expert, shard.experts}]);
     }
@@ -150,6 +147,7 @@ absl::Status Directory::Describe(ModelInfo& info) {
   for (const auto& peer : roster_->members().peers) peer->Refresh();
   const Clock::time_point start = Clock::now();
   const Clock::time_point end = After(start, std::min(options_.timeout, options_.connect_timeout));
+  Clock::time_point next_question = start + kInterruptInterval;
   while (true) {
     MutexLock lock(mutex_);
     Look();
@@ -157,6 +155,10 @@ absl::Status Directory::Describe(ModelInfo& info) {
     const bool heard = view_.current || (now > start + kTimeToHearAll && !view_.peers.empty());
     if ((view_.reached && heard) || now >= end) return Summarize(info);
     lock.Unlock();
+    if (options_.interrupted && now >= next_question) {
+      if (options_.interrupted()) return absl::CancelledError("the caller was interrupted");
+      next_question = now + kInterruptInterval;
+    }
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
 }
@@ -170,11 +172,19 @@ absl::Status Directory::Summarize(ModelInfo& info) {
   info.weight_bytes = 0;
   info.layers = LayersOf(view_.descriptions);
   for (const auto& held : view_.descriptions) info.weight_bytes += held->weight_bytes();
+  // A server of an earlier version does not list the model's layers.
+  for (const auto& held : view_.descriptions) {
+    if (held->model_layers().empty()) continue;
+    info.model_layers.assign(held->model_layers().begin(), held->model_layers().end());
+  }
+  info.missing_layers = info.model_layers;
   for (const int layer : info.layers) {
-    EXPERTD_ASSIGN_OR_RETURN(const auto shards,
-                             ShardsOf(view_.descriptions, layer, /*allow_partial=*/true));
+    const std::vector<Shard> shards = BestShards(view_.descriptions, layer);
     const int held = ExpertsOf(shards);
-    if (held == info.num_experts) info.digests[layer] = pinned_.DigestOf(layer);
+    if (held == info.num_experts) {
+      info.digests[layer] = pinned_.DigestOf(layer);
+      std::erase(info.missing_layers, layer);
+    }
     if (held >= info.experts_held) continue;
     info.first_expert = shards.front().first_expert;
     info.experts_held = held;

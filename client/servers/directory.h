@@ -16,6 +16,9 @@
 
 namespace expertd {
 
+// Between two questions to ClientOptions::interrupted.
+inline constexpr auto kInterruptInterval = std::chrono::milliseconds(20);
+
 // Thread-safe.
 class Directory {
  public:
@@ -81,6 +84,8 @@ class Directory {
   // which weights and numerics are kept to.
   bool settled_ ABSL_GUARDED_BY(mutex_) = false;
   PinnedWeights pinned_ ABSL_GUARDED_BY(mutex_);
+  // The split of its experts that is kept to, by layer.
+  std::map<int, Split> splits_ ABSL_GUARDED_BY(mutex_);
   // Those kept to, by layer, first expert and number of experts.
   std::map<std::tuple<int, int, int>, std::string> numerics_ ABSL_GUARDED_BY(mutex_);
   // By layer, the most experts that were ever at hand. Their servers are expected back.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "base/file_descriptor.h"
 #include "base/status.h"
 #include "net/tls.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 constexpr auto kLookupInterval = std::chrono::seconds(5);
 constexpr auto kLookupIntervalAfterFailure = std::chrono::seconds(1);
+
+void Warn(const std::string& text) { WriteAll(STDERR_FILENO, "expertd: " + text + "\n"); }
 
 }  // namespace
 
@@ -26,7 +29,7 @@ absl::StatusOr<std::shared_ptr<Roster>> Roster::Open(const ClientOptions& option
   Peer::Options peers = {.tls_name = options.tls_server_name,
                          .streams = options.streams,
                          .changes = std::make_shared<std::atomic<std::int64_t>>(0)};
-  EXPERTD_ASSIGN_OR_RETURN(peers.credentials, ChannelCredentialsFrom(options.tls));
+  EXPERTD_ASSIGN_OR_RETURN(peers.credentials, ChannelCredentialsFrom(options.tls, Warn));
   std::shared_ptr<Roster> roster(new Roster(targets, std::move(peers)));
   std::thread(&Roster::KeepLookingUp, roster).detach();
   return roster;

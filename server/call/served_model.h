@@ -13,12 +13,14 @@ namespace expertd {
 struct ServedModel {
   bool holds_every_expert() const { return experts.count == spec.num_experts; }
 
+  std::string name;
   std::string family;
   std::string fingerprint;
   LayerSpec spec;
   LayerOverrides overrides;
   std::vector<std::string> options;  // As OptionList gives them, for the whole checkpoint.
   std::vector<int> layers;           // Those held, ascending.
+  std::vector<int> all_layers;       // The MoE layers of the whole model.
   ExpertRange experts;
   std::vector<std::string> formats;  // Of the routed experts.
   std::string device;

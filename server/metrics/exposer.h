@@ -1,27 +1,43 @@
-// Serves /metrics over HTTP. prometheus-cpp's own exposer would add metrics without our prefix.
+// Serves /metrics over HTTP. prometheus-cpp's exposer, like the library under it, has a thread for
+// each connection, so that a few silent ones shut out every scrape.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/file_descriptor.h"
+#include "base/mutex.h"
+#include "net/listener.h"
 #include "server/metrics/metrics.h"
-
-struct mg_context;
 
 namespace expertd {
 
+// One thread serves all connections, and one request on each.
 class Exposer {
  public:
-  // `address` is HOST:PORT. `metrics` must outlive the exposer.
-  static absl::StatusOr<Exposer> Start(const std::string& address, Metrics& metrics);
+  // `metrics` must outlive the exposer.
+  static absl::StatusOr<std::unique_ptr<Exposer>> Start(const Address& address, Metrics& metrics);
+  ~Exposer();
+  Exposer(const Exposer&) = delete;
+  Exposer& operator=(const Exposer&) = delete;
 
-  int port() const;
+  int port() const { return listener_->port(); }
 
  private:
-  explicit Exposer(mg_context* context);
+  explicit Exposer(Metrics& metrics) : metrics_(metrics) {}
 
-  std::unique_ptr<mg_context, void (*)(mg_context*)> context_;
+  void Serve();
+
+  Metrics& metrics_;
+  FileDescriptor news_;  // An event, set with either of the next two.
+  Mutex mutex_;
+  std::vector<FileDescriptor> arrived_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::jthread thread_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace expertd

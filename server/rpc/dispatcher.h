@@ -73,6 +73,8 @@ class Dispatcher {
     }
   }
 
+  EventLoop& loop() { return loop_; }
+
   // Closes calls, from now on too. Returns when none is open, or after `timeout`.
   void CloseCalls(Clock::duration timeout);
 

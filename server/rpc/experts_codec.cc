@@ -44,6 +44,8 @@ v1::DescribeResponse DescriptionOf(const ServedModel& model) {
   const LayerSpec& spec = model.spec;
   v1::DescribeResponse description;
   description.set_version(EXPERTD_VERSION);
+  description.set_model_name(model.name);
+  description.mutable_model_layers()->Add(model.all_layers.begin(), model.all_layers.end());
   description.set_family(model.family);
   description.set_fingerprint(model.fingerprint);
   description.set_device(model.device);

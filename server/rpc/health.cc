@@ -70,7 +70,7 @@ class HealthService::WatchCall final : public ServerCall {
 absl::StatusOr<grpc::ByteBuffer> HealthService::ReplyTo(const Request& request) {
   const MutexLock lock(mutex_);
   Response response;
-  response.set_status(StatusOf(request.service(), health_));
+  response.set_status(StatusOf(request.service(), health_.ForNewCallers()));
   if (response.status() != Response::SERVICE_UNKNOWN) return Encode(response, {});
   return absl::NotFoundError(R"(the services are "", expertd.v1.Experts and liveness)");
 }

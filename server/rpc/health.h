@@ -13,8 +13,13 @@
 namespace expertd {
 
 struct Health {
+  Health ForNewCallers() const { return {.ready = ready && !full, .alive = alive}; }
+
   bool ready = false;  // For the services "" and "expertd.v1.Experts".
   bool alive = true;   // For the service "liveness".
+  // With no room for another connection. Check says so, but Watch does not, since clients follow it
+  // to learn whether the connections that they have are of use.
+  bool full = false;
 };
 
 // Thread-safe.

@@ -1,10 +1,11 @@
 #include "server/rpc/rpc_server.h"
 
 #include <grpc/grpc.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
+#include <spdlog/spdlog.h>
 
 #include <chrono>
+#include <string>
 #include <vector>
 
 #include "base/status.h"
@@ -14,21 +15,14 @@ namespace expertd {
 namespace {
 
 constexpr auto kTimeToSendReplies = std::chrono::seconds(10);
-// Idle connections close at once. A reflection stream is cut after this.
+// Idle connections close at once. Any other is cut after this.
 constexpr auto kTimeToClose = std::chrono::milliseconds(500);
 
-// Keeps reflection, which gRPC adds to every server of a process, off this one.
-class NoPlugins final : public grpc::ServerBuilderOption {
-  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
-    plugins->clear();
-  }
-};
+void Warn(const std::string& text) { spdlog::warn("{}", text); }
 
 void SetLimits(grpc::ServerBuilder& builder, int message_bytes) {
-  // By default a second server, perhaps with another model, would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(message_bytes);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See proto/inflate.h.
   // Bounds the messages that are still arriving, and so not yet in the queue.
   constexpr std::size_t kBytesForConnections = 64 << 20;
   builder.SetResourceQuota(
@@ -38,54 +32,82 @@ void SetLimits(grpc::ServerBuilder& builder, int message_bytes) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
+                                                            const Options& options) {
   using Manner = EventLoop::Manner;
   // Never undone. After a large reply, gRPC's last shutdown can wait 10 s for a thread of its own.
   grpc_init();
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  const bool is_main = options.path != nullptr;
   std::unique_ptr<RpcServer> rpc(new RpcServer());
+  EXPERTD_ASSIGN_OR_RETURN(rpc->security_, ServerSecurityFrom(options.tls, Warn));
+  const int connections = is_main ? MostConnectionsOfMainPort() : MostConnectionsOfSidePort();
+  EXPERTD_ASSIGN_OR_RETURN(rpc->listener_, Listener::Open({address, connections, Warn}));
+
   grpc::ServerBuilder builder;
-  EXPERTD_ASSIGN_OR_RETURN(const auto credentials, ServerCredentialsFrom(options.tls));
-  builder.AddListeningPort(options.address, credentials, &rpc->port_);
-  builder.RegisterService(&rpc->health_);
-  Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
-  if (options.path != nullptr) {
-    rpc->experts_ = std::make_unique<ExpertsService>(*options.path);
-    rpc->inference_ = std::make_unique<InferenceService>(*options.path);
-    builder.RegisterService(rpc->experts_->methods());
-    builder.RegisterService(rpc->inference_->methods());
-    SetLimits(builder, kMaxMessageBytes);
-  } else {
-    builder.SetOption(std::make_unique<NoPlugins>());
-    SetLimits(builder, 1 << 10);
-    manner = Manner::kPeriodic;
-  }
+  rpc->acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      rpc->security_.credentials);
+  rpc->AddServices(builder, options.path);
+  SetLimits(builder, is_main ? kMaxMessageBytes : 1 << 10);
   rpc->queue_ = builder.AddCompletionQueue();
   rpc->server_ = builder.BuildAndStart();
-  if (!rpc->server_) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", options.address,
-                     ": the port is in use, or the address is not this machine's"));
-  }
-  Dispatcher& dispatcher = rpc->dispatcher_.emplace(*rpc->queue_, options.threads, manner);
-  rpc->health_.AcceptCalls(dispatcher);
-  if (rpc->experts_) rpc->experts_->AcceptCalls(dispatcher);
-  if (rpc->inference_) rpc->inference_->AcceptCalls(dispatcher);
+  if (!rpc->server_) return absl::InternalError("gRPC did not start on " + address.Text());
+  const Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
+  rpc->AcceptCalls(options.threads, is_main ? manner : Manner::kPeriodic);
   return rpc;
+}
+
+void RpcServer::AddServices(grpc::ServerBuilder& builder, RequestPath* path) {
+  builder.RegisterService(&health_);
+  if (path == nullptr) return;
+  experts_ = std::make_unique<ExpertsService>(*path);
+  inference_ = std::make_unique<InferenceService>(*path);
+  reflection_ = std::make_unique<ReflectionService>(std::vector<std::string>{
+      v1::Experts::service_full_name(), inference::GRPCInferenceService::service_full_name(),
+      grpc::health::v1::Health::service_full_name()});
+  builder.RegisterService(experts_->methods());
+  builder.RegisterService(inference_->methods());
+  builder.RegisterService(reflection_.get());
+}
+
+void RpcServer::AcceptCalls(int threads, EventLoop::Manner manner) {
+  Dispatcher& dispatcher = dispatcher_.emplace(*queue_, threads, manner);
+  health_.AcceptCalls(dispatcher);
+  if (experts_) experts_->AcceptCalls(dispatcher);
+  if (inference_) inference_->AcceptCalls(dispatcher);
+  if (reflection_) reflection_->AcceptCalls(dispatcher);
+  listener_->Start([this](FileDescriptor socket) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.fd = socket.Release();
+    acceptor_->HandleNewConnection(&connection);
+  });
+}
+
+std::optional<TlsExpiry> RpcServer::tls_expiry() const {
+  return security_.expiry ? std::optional(security_.expiry()) : std::nullopt;
+}
+
+bool RpcServer::Ping() {
+  if (!dispatcher_ || !ping_answered_.exchange(false)) return false;
+  dispatcher_->loop().Post([this] { ping_answered_ = true; });
+  return true;
 }
 
 void RpcServer::SetHealth(Health health) {
   health_.Set(health);
-  if (inference_) inference_->SetHealth(health);
+  if (inference_) inference_->SetHealth(health.ForNewCallers());
 }
 
 RpcServer::~RpcServer() {
   if (!dispatcher_) return;
   dispatcher_->CloseCalls(kTimeToSendReplies);
+  listener_.reset();
   server_->Shutdown(std::chrono::system_clock::now() + kTimeToClose);
 }
 

@@ -84,7 +84,10 @@ TEST_P(SeveralServers, AMissingOrOverlappingShardIsNamed) {
               FailsWith(Code::kFailedPrecondition, "only experts 0-3, 8-15 of layer 0"));
   Add({0}, {4, 5});
   EXPECT_THAT(Forward(ClientOfAll(), 0, x_),
-              FailsWith(Code::kFailedPrecondition, "experts 4-8 and another 8-15"));
+              FailsWith(Code::kFailedPrecondition, "experts 0-3, 4-8, 8-15, which overlap"));
+  Add({0}, {9, 7});
+  EXPECT_THAT(Forward(ClientOfAll(), 0, x_).value(),
+              testing::Pointwise(testing::FloatNear(1e-5F), FromOneServer(0)));
 }
 
 TEST_P(SeveralServers, AShardThatIsDownNeverLeavesAPartialSum) {

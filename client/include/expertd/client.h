@@ -67,7 +67,7 @@ struct ClientOptions {
   // Whether a large call is cut up and spread over several connections. Otherwise it is cut only to
   // fit a message.
   bool stripes = true;
-  // If set, a thread that waits for a call asks this every 100 ms, and true cancels the call.
+  // If set, a thread that waits for a call or for Describe asks this every 20 ms. True cancels it.
   std::function<bool()> interrupted;
   // As ModelInfo::digests. Servers whose weights differ from these in any byte are ignored. For a
   // layer that is not listed, they are those first seen.
@@ -116,6 +116,10 @@ struct ModelInfo {
   std::vector<std::string> options;
   // For each layer whose experts are all held, a hash of every byte of its weights.
   std::map<int, std::string> digests;
+  std::string model_name;
+  std::vector<int> model_layers;
+  // Those of `model_layers` for which no ready server, or set of them, holds every expert.
+  std::vector<int> missing_layers;
 };
 
 // Each token's experts and their weights, [..., K] in I32 and F32.

@@ -53,3 +53,7 @@ class ModelInfo:
     options: list[str] = field(default_factory=list, repr=False)
     # For each layer whose experts are all held, a hash of every byte of its weights.
     digests: dict[int, str] = field(default_factory=dict, repr=False)
+    model_name: str = ""
+    model_layers: list[int] = field(default_factory=list)
+    # Those of `model_layers` for which no ready server, or set of them, holds every expert.
+    missing_layers: list[int] = field(default_factory=list)

@@ -82,7 +82,7 @@ def test_another_project_needs_only_the_installed_library(prefix, server, tmp_pa
 
 
 def test_the_client_needs_none_of_the_servers_packages(tmp_path):
-    names = ["civetweb", "CUDAToolkit", "GTest", "hwy", "prometheus-cpp", "spdlog"]
+    names = ["CUDAToolkit", "GTest", "hwy", "prometheus-cpp", "spdlog"]
     hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in names]
     output(tmp_path, "cmake", ROOT, "-DEXPERTD_SERVER=OFF", *hidden)
     assert "expertctl" in output(tmp_path, "cmake", "--build", ".", "--target", "help")

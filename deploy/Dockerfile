@@ -25,15 +25,17 @@ RUN source scripts/common.sh && configure -DEXPERTD_TESTS=OFF && scripts/bundle 
 FROM build AS vllm
 RUN source scripts/common.sh && install_packages python3-dev && \
     python3 -m venv /opt/vllm && /opt/vllm/bin/pip install --no-cache-dir '.[vllm]'
-ENV PATH=/opt/vllm/bin:$PATH CC=/usr/bin/gcc CXX=/usr/bin/g++ HOME=/tmp USER=vllm \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PATH=/opt/vllm/bin:$PATH:/usr/local/nvidia/bin CC=/usr/bin/gcc CXX=/usr/bin/g++ HOME=/tmp \
+    USER=vllm LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 ENTRYPOINT ["vllm"]
 
-# The CUDA runtime is linked statically, and the container toolkit mounts the driver.
+# The CUDA runtime is linked statically, and the container toolkit mounts the driver. GKE mounts it
+# in /usr/local/nvidia instead, and does not tell the loader.
 FROM debian:trixie-slim
 COPY --from=build /opt/expertd/lib /opt/expertd/lib
 COPY --from=build /opt/expertd/bin/expertd /opt/expertd/bin/expertctl /opt/expertd/bin/
-ENV PATH=/opt/expertd/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute
+ENV PATH=/opt/expertd/bin:$PATH LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute
 USER 65532:65532
 ENTRYPOINT ["expertd"]

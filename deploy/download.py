@@ -1,8 +1,10 @@
 """Downloads the files of a Hugging Face checkpoint that a server reads, and prints their folder."""
 
 import argparse
+import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -24,10 +26,22 @@ def download(model: str, revision: str | None, folder: Path | None) -> str:
         sys.exit(f"cannot download {model} from the Hugging Face Hub: {error}")
 
 
+def check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        sys.exit(
+            f"cannot write to {folder}: {error.strerror}. User {os.getuid()} must be able to, and "
+            "Kubernetes does not apply fsGroup to most ReadWriteMany volumes: see 'The volume' in "
+            "docs/deploying.md"
+        )
+
+
 def fill_volume(model: str, revision: str, folder: Path) -> None:
     """Puts one commit in `folder`, and marks it complete."""
     if not re.fullmatch(r"[0-9a-f]{40}", revision):
         sys.exit(f"the revision must be a commit hash of 40 digits, not '{revision}'")
+    check_writable(folder)
 
     # Claimed before the first byte, so that two checkpoints' files never mix.
     wanted = f"{model}@{revision}"

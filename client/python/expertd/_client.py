@@ -93,9 +93,10 @@ class PendingCall(Generic[T]):
 
 
 class Client:
-    """Calls the servers behind `target`: HOST:PORT, or several with commas between.
+    """Calls the servers behind `target`: HOST:PORT, or several in a list or with commas between.
 
-    It connects at the first call. It is thread-safe, and calls release the GIL.
+    It connects at the first call. It is thread-safe, and calls release the GIL. A deep copy is the
+    client itself.
 
     Args:
         timeout: Seconds for each call, its retries included.
@@ -109,7 +110,7 @@ class Client:
 
     def __init__(
         self,
-        target: str = "127.0.0.1:50051",
+        target: str | Sequence[str] = "127.0.0.1:50051",
         *,
         timeout: float = 60.0,
         connect_timeout: float = 2.0,
@@ -121,7 +122,7 @@ class Client:
         tls_server_name: str = "",
     ) -> None:
         self._native = _native.Client(
-            target,
+            _joined(target),
             _milliseconds("timeout", timeout),
             _milliseconds("connect_timeout", connect_timeout),
             fingerprint,
@@ -132,6 +133,9 @@ class Client:
             {int(layer): digest for layer, digest in (digests or {}).items()},
         )
         self._connection = Connection(self._native)
+
+    def __deepcopy__(self, _memo: object) -> Client:
+        return self
 
     def describe(self) -> ModelInfo:
         """What the servers hold. It succeeds if any is ready."""
@@ -246,6 +250,15 @@ class Client:
     def _top_k(self) -> int:
         # It cannot change, since a client keeps to one checkpoint.
         return self.describe().top_k
+
+
+def _joined(target: str | Sequence[str]) -> str:
+    try:
+        return target if isinstance(target, str) else ",".join(target)
+    except TypeError:
+        raise InvalidArgumentError(
+            f"target: expected HOST:PORT or a list of them, got {target!r}"
+        ) from None
 
 
 def _milliseconds(name: str, seconds: float) -> int:

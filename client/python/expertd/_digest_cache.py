@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -59,13 +60,20 @@ def _key_of(files: CheckpointFiles) -> str:
 
 def _settle(files: CheckpointFiles) -> None:
     """Makes sure that any later write changes a file's stamp."""
-    for shard in files.shards:
-        # A write through a memory map updates the timestamps only if its page was clean.
-        with contextlib.suppress(OSError), shard.open("rb") as file:
-            os.fdatasync(file)
+    # It can take minutes, and only a wait for a thread heeds Ctrl-C.
+    flush = threading.Thread(target=_flush, args=[files], daemon=True)
+    flush.start()
+    flush.join()
     # Always, since a file server's clock cannot be compared with this host's.
     coarse = any(stamp.changed_ns % _SECOND_NS == 0 for stamp in files.stamps.values())
     time.sleep(_COARSE_TICK_SECONDS if coarse else _FINE_TICK_SECONDS)
+
+
+def _flush(files: CheckpointFiles) -> None:
+    """A write through a memory map updates the timestamps only if its page was clean."""
+    for shard in files.shards:
+        with contextlib.suppress(OSError), shard.open("rb") as file:
+            os.fdatasync(file)
 
 
 def _write_atomically(path: Path, text: str) -> None:

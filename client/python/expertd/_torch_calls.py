@@ -1,6 +1,7 @@
 """Calls that take their turn in a CUDA stream, while Python goes on to launch more kernels."""
 
 import threading
+import time
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from . import _native, _requests
 from ._connection import Connection
 from ._errors import InvalidArgumentError
 from ._torch_buffers import TENSORS, refuse_tracing
+
+_SPIN_SECONDS = 0.1
+_NAP_SECONDS = 0.001
 
 
 class _Unfinished(threading.local):
@@ -86,7 +90,17 @@ def finish(connection: Connection, result: Tensor | None = None) -> None:
     if not streams:
         return
     try:
-        while streams:
-            streams.pop().synchronize()
+        for stream in tuple(streams):
+            _wait_for(stream)
+            streams.remove(stream)
     finally:
         connection.thread_caller().check()
+
+
+def _wait_for(stream: torch.cuda.Stream) -> None:
+    """`synchronize` alone would spin too, and ignore Ctrl-C. Only the main thread gets that."""
+    if threading.current_thread() is threading.main_thread():
+        stop_spinning = time.monotonic() + _SPIN_SECONDS
+        while not stream.query():
+            time.sleep(0 if time.monotonic() < stop_spinning else _NAP_SECONDS)
+    stream.synchronize()

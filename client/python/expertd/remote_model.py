@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from ._transformers import adapters, blocks, configs, hub, saving, weights
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], target: str | Client = "127.0.0.1:50051", **kwargs: Any
+    name_or_path: str | os.PathLike[str], target: str | Sequence[str] | Client = "127.0.0.1:50051", **kwargs: Any
 ) -> Any:
     """The model of a whole or a stripped checkpoint, with its MoE blocks on the servers.
 
-    `target` is HOST:PORT[,HOST:PORT...] or a Client, and `kwargs` are those of transformers'
-    `from_pretrained`. Raises expertd.Error or ValueError unless the servers hold exactly this
-    checkpoint's MoE weights.
+    `target` is HOST:PORT[,HOST:PORT...], a list of those, or a Client. `kwargs` are those of
+    transformers' `from_pretrained`. Raises expertd.Error or ValueError unless the servers hold
+    exactly this checkpoint's MoE weights.
     """
     hub_options = {key: kwargs.pop(key) for key in hub.OPTIONS if key in kwargs}
     adapter_options = kwargs.pop("adapter_kwargs", None) or {}
@@ -56,7 +56,7 @@ def _refuse_other_weights(options: dict[str, Any]) -> None:
 
 
 def _load(
-    name: str, files: CheckpointFiles, config: Any, target: str | Client, kwargs: dict[str, Any]
+    name: str, files: CheckpointFiles, config: Any, target: str | Sequence[str] | Client, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report on its weights."""
     identity = identify(files)
@@ -75,10 +75,11 @@ def _load(
             client = Client(client, fingerprint=identity.fingerprint, digests=identity.digests)
         layers = [block.layer for block in blocks.local_blocks(skeleton)]
         info = check_servers(client, identity, config.to_json_string(), layers)
-        if client is not target:  # A missing server fails a load quickly, but a pass waits for it.
+        # A missing server fails a load quickly, but a pass waits for it.
+        if not isinstance(target, Client):
             pins = info.digests | identity.digests
             client = Client(
-                str(target), connect_timeout=math.inf, fingerprint=info.fingerprint, digests=pins
+                target, connect_timeout=math.inf, fingerprint=info.fingerprint, digests=pins
             )
 
         def prepare(model: Any) -> None:

@@ -11,7 +11,7 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
-        fsGroup: 65532
+        fsGroup: 65532 # Most ReadWriteMany volumes ignore it: see docs/deploying.md.
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: download

@@ -110,3 +110,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.service }} serves {{ $value }} different checkpoints."
+
+        # cert-manager renews a certificate of 90 days when it has 30 left.
+        - alert: ExpertdCertificateExpiring
+          expr: |
+            min by (namespace, service) (expertd_tls_expiry_timestamp_seconds) - time() < 7 * 86400
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: >-
+              A TLS certificate of {{ $labels.service }} expires in {{ $value | humanizeDuration }}.

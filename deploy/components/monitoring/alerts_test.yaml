@@ -145,3 +145,16 @@ tests:
       - expr: *firing
         eval_time: 6m
         exp_samples: [{labels: '{alertname="ExpertdMixedCheckpoints", service="v3"}', value: 1}]
+
+  - name: one certificate has six days left, and another eight
+    interval: 1m
+    input_series:
+      - {series: 'up{job="expertd", service="v1", pod="a"}', values: 1x15}
+      - {series: 'expertd_ready{service="v1", pod="a"}', values: 1x15}
+      - {series: 'expertd_tls_expiry_timestamp_seconds{service="v1", pod="a"}', values: 518400x15}
+      - {series: 'expertd_tls_expiry_timestamp_seconds{service="v2", pod="b"}', values: 691200x15}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m}
+      - expr: *firing
+        eval_time: 11m
+        exp_samples: [{labels: '{alertname="ExpertdCertificateExpiring", service="v1"}', value: 1}]

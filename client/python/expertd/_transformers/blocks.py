@@ -187,7 +187,7 @@ def _run_decoder(
     was_open, _decoder_pass.is_open = _decoder_pass.is_open, True
     try:
         output = forward(*args, **kwargs)
-    except BaseException:
+    except Exception:  # After Ctrl-C it must not wait.
         if not torch.compiler.is_dynamo_compiling():
             _torch_calls.finish(client._connection)  # Or the next pass would get this one's error.
         raise

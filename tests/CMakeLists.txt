@@ -47,11 +47,12 @@ add_tests(expertd_service_tests
   client/round_trip_test.cc
   client/several_servers_test.cc
   net/event_loop_test.cc
-  proto/codec_test.cc)
+  proto/codec_test.cc
+  server/ports_test.cc)
 target_link_libraries(expertd_service_tests
   PRIVATE expertd_client expertd_devices expertd_reference expertd_server)
 # Again with threads that poll, as they do beside a GPU.
-add_test(NAME ServiceWhilePolling COMMAND expertd_service_tests --gtest_filter=-*/cuda)
+add_test(NAME ServiceWhilePolling COMMAND expertd_service_tests --gtest_filter=-*/cuda:Ports.*)
 set_tests_properties(ServiceWhilePolling PROPERTIES ENVIRONMENT EXPERTD_POLL=1 TIMEOUT 300)
 
 if(EXPERTD_CUDA)

@@ -16,8 +16,8 @@ import expertd
 import numpy as np
 import pytest
 import torch
+from certificates import new_authority, tls
 from programs import ROOT, Server, eventually, run
-from test_tls import new_authority, tls
 from tools import free_ports
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -1,5 +1,6 @@
 """expertd.from_pretrained against local transformers. `pytest -s` shows the large test's text."""
 
+import copy
 import gc
 import json
 import os
@@ -324,3 +325,29 @@ def test_a_trained_model_agrees_in_less_memory(device, tmp_path):
     local_error, _ = compare("local BF16, local FP32", local_bf16, exact)
     assert other_choices == 0
     assert remote_error < local_error
+
+
+def test_the_target_may_be_a_list(mixtral):
+    folder, whole = mixtral
+    with serve(folder, "--shard=0/2") as first, serve(folder, "--shard=1/2") as second:
+        split = load(folder, [first.target, second.target])
+        assert torch.equal(split(TOKENS).logits, load(folder, whole)(TOKENS).logits)
+    with pytest.raises(expertd.InvalidArgumentError, match="a list of them"):
+        expertd.Client([("127.0.0.1", 1)])
+
+
+@torch.no_grad()
+def test_a_deep_copy_has_its_own_weights_and_outlives_the_original(mixtral, tmp_path):
+    model = load(*mixtral)
+    expected = model(TOKENS).logits
+    twin = copy.deepcopy(model)
+    model.model.norm.weight.zero_()
+    assert torch.equal(twin(TOKENS).logits, expected)
+    twin.model.norm.weight.mul_(2)
+    assert not model(TOKENS).logits.any()
+
+    original = weakref.ref(model.model.norm.weight)
+    del model
+    assert original() is None
+    copy.deepcopy(twin).save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path, mixtral[1])(TOKENS).logits, 2 * expected)

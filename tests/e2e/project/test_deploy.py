@@ -10,14 +10,11 @@ import subprocess
 import sys
 
 import expertd
-import grpc
 import pytest
 import yaml
 from checkpoints import random_model
 from cluster import api_server, arguments, issue_secrets, of_kind, render
 from expertd._vllm.options import client_options
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 from programs import ROOT, Server, run
 from tools import attempt, lacking, output
 
@@ -219,11 +216,8 @@ def test_the_server_runs_with_the_manifests_arguments(name, rendered, secret_fol
             flags = map(on_this_host, arguments(pod, secret_folders, checkpoint, index))
             server = stack.enter_context(Server(*flags))
             targets.append(server.target)
-            with grpc.insecure_channel(re.search(r"health on (\S+)", server.log())[1]) as channel:
-                for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-                    service = pod["containers"][0][probe]["grpc"].get("service", "")
-                    reply = HealthStub(channel).Check(HealthCheckRequest(service=service), 10)
-                    assert reply.status == HealthCheckResponse.SERVING, probe
+            for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+                assert server.is_serving(pod["containers"][0][probe]["grpc"].get("service", ""))
 
         # The example's caller walks the layers, so it reaches every shard.
         dropped = ("--target", "--tls") if name == "overlays/demo" else "--target"
@@ -251,7 +245,7 @@ def test_vllm_finds_its_release_and_is_let_in(rendered, secret_folders, checkpoi
         assert expertd.Client(**options | {"target": server.target}).describe().family == "mixtral"
 
 
-def download(resources, folder, **changes):
+def download(resources, folder, prefix=(), **changes):
     """Runs the download Job's program with its arguments."""
     (job,) = of_kind(resources, "Job")
     (settings,) = of_kind(resources, "ConfigMap")
@@ -260,6 +254,7 @@ def download(resources, folder, **changes):
     values = {f"$({name})": value for name, value in (settings["data"] | changes).items()}
     values[container["volumeMounts"][0]["mountPath"]] = folder
     command = [sys.executable, DEPLOY / "download.py", *(values[a] for a in container["args"])]
+    command = [*prefix, *command]
     return subprocess.run(command, capture_output=True, text=True, timeout=1800, check=False)
 
 
@@ -275,6 +270,32 @@ def test_the_download_leaves_another_checkpoint_alone(rendered, tmp_path):
     assert result.returncode == 1
     assert "holds another checkpoint" in result.stderr
     assert os.listdir(tmp_path) == ["config.json"]
+
+
+def test_the_download_says_what_a_volume_that_ignores_fsgroup_needs(rendered, tmp_path):
+    tmp_path.chmod(0o555)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+    result = download(rendered["example/v1"], tmp_path, as_a_user)
+    assert result.returncode == 1
+    assert re.fullmatch(r"cannot write to .*: Permission denied.*fsGroup.*\n", result.stderr)
+
+
+def test_the_job_that_hands_over_the_volume_fits_the_release(rendered, dry_run):
+    job = yaml.safe_load((DEPLOY / "example/own-volume.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    (claim,) = of_kind(rendered["example/v1"], "PersistentVolumeClaim")
+    assert pod["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert f"USER {pod['containers'][0]['command'][1]}\n" in (DEPLOY / "Dockerfile").read_text()
+    # It is valid, and only the stricter of the two standards objects.
+    result = dry_run([job])
+    assert "created" in result.stdout
+    assert 'PodSecurity "restricted' in result.stderr
+
+
+def test_the_images_that_use_a_gpu_look_where_gke_puts_the_driver():
+    stages = (DEPLOY / "Dockerfile").read_text().split("\nFROM ")
+    paths = [re.findall(r"LD_LIBRARY_PATH=(\S+)", s) for s in stages if "NVIDIA_DRIVER" in s]
+    assert paths == [["/usr/local/nvidia/lib64"]] * 2
 
 
 @pytest.mark.skipif(

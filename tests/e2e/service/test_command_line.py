@@ -69,6 +69,22 @@ def test_bad_server_flags_are_refused_in_one_line(flags, text):
     assert text in refusal("expertd", *ANY_PORTS, *flags)
 
 
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        (["expertd", "--modle=x"], "--modle; did you mean --model?"),
+        (["expertd", "--tls-cert", "x"], "did you mean --tls_cert?"),
+        (["expertd", "-threads=2"], "did you mean --cpu_threads?"),
+        (["expertd", "--xyz\n"], "--xyz\\n; see --help"),
+        (["expertctl", "--noretry", "--layer", "-1", "--tagret=x"], "did you mean --target?"),
+        (["expertctl", "descrbe"], "did you mean describe?"),
+        (["expertd_bench", "--token=1"], "did you mean --tokens?"),
+    ],
+)
+def test_a_slip_gets_a_suggestion(command, text):
+    assert text in refusal(*command)
+
+
 def compare(part, whole):
     """What differs in a part's description, with its weights as a share of the whole's."""
     mine, theirs = part.describe(), whole.describe()
@@ -87,7 +103,7 @@ def test_describe_gives_the_size_of_the_weights_as_held(demo, device):
 def test_a_layer_range_keeps_numbers_bits_and_fingerprint(demo, device):
     x = random_tokens(3, 256)
     with Server("--demo", "--layers=2-3", f"--device={device}") as part:
-        assert compare(part, demo) == ({"layers": "2-3"}, 1 / 2)
+        assert compare(part, demo) == ({"layers": "2-3", "missing_layers": "0-1"}, 1 / 2)
         outputs = [server.forward(3, hidden_states=x)["output"] for server in (demo, part)]
         assert torch.equal(*outputs)
 
@@ -97,7 +113,7 @@ def test_expert_shards_give_partial_sums_only_on_request(demo, device):
     total = 0
     for experts, count in (("0-4", 5), ("5-15", 11)):
         with Server("--demo", f"--experts={experts}", f"--device={device}") as shard:
-            assert compare(shard, demo) == ({"experts": experts}, count / 16)
+            assert compare(shard, demo) == ({"experts": experts, "missing_layers": "0-3"}, count / 16)
             line = refusal("expertctl", *shard.forward_arguments(0, {"hidden_states": x}))
             assert "FAILED_PRECONDITION: allow_partial" in line
             total += shard.forward(0, "--allow_partial", hidden_states=x)["output"]

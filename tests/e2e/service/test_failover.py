@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import expertd
 import pytest
 import torch
 from checkpoints import random_tokens
@@ -47,9 +48,36 @@ def test_shards_give_the_bits_of_a_whole_server_and_a_missing_one_is_named(start
         assert torch.equal(load_file(whole.folder / "out")["output"], expected)
 
     assert "no server holds layer 3" in refusal("expertctl", *arguments, targets(*shards[:2]))
+    assert "missing_layers:     none\n" in described
+    assert "missing_layers:     2-3\n" in run("expertctl", "describe", targets(*shards[:2])).stdout
     shards[2].kill()
     assert shards[2].target in refusal("expertctl", *arguments, targets(*shards))
     assert shards[2].target in refusal("expertctl", "describe", targets(*shards))
+
+
+def test_a_client_keeps_to_its_split_and_moves_to_any_other_that_is_complete(start):
+    x = random_tokens(40, 256, torch.float32)
+    halves = [start(f"--experts={experts}") for experts in ("0-7", "8-15")]
+    later = [f"127.0.0.1:{port}" for port in free_ports(2)]
+    client = expertd.Client(",".join([*(half.target for half in halves), *later]))
+    of_halves = client.forward(0, x)
+
+    whole = start(f"--listen={later[0]}")
+    start(f"--listen={later[1]}", "--experts=4-11")  # It is of no use to either set.
+    eventually(lambda: not any(server.error for server in client.describe().servers))
+    of_whole = whole.forward(0, hidden_states=x)["output"]
+    assert not torch.equal(of_whole, of_halves)
+    assert torch.equal(client.forward(0, x), of_halves)
+    newcomer = expertd.Client([halves[0].target, halves[1].target, *later])
+    assert torch.equal(newcomer.forward(0, x), of_whole)
+
+    halves[1].kill()
+    assert torch.equal(client.forward(0, x), of_whole)
+    assert client.describe().missing_layers == []
+    whole.kill()
+    eventually(lambda: client.describe().missing_layers == [0, 1, 2, 3])
+    with pytest.raises(expertd.UnavailableError, match="overlap"):
+        expertd.Client([halves[0].target, *later], connect_timeout=0.1).forward(0, x)
 
 
 def test_a_kill_and_a_rolling_restart_lose_no_call_and_change_no_bit(start):

@@ -10,6 +10,7 @@ import urllib.request
 
 import pytest
 import yaml
+from certificates import by_name, new_authority, tls
 from programs import ROOT, Server, run
 from tools import daemon, free_ports, output
 
@@ -42,13 +43,19 @@ class Prometheus:
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("--demo", "--device=cpu", "--cpu_threads=1", "--expert_metrics") as server:
+def authority(tmp_path_factory):
+    return new_authority(tmp_path_factory.mktemp("tls") / "files")
+
+
+@pytest.fixture(scope="module")
+def server(authority):
+    flags = ["--cpu_threads=1", "--expert_metrics", *tls(authority, "server")]
+    with Server("--demo", "--device=cpu", *flags) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def prometheus(server, tmp_path_factory):
+def prometheus(server, authority, tmp_path_factory):
     """It has the alerts, and has scraped the server before, during and after a load."""
     folder = tmp_path_factory.mktemp("prometheus")
     target = {"targets": [server.metrics_url.split("/")[2]], "labels": LABELS}
@@ -69,7 +76,7 @@ def prometheus(server, tmp_path_factory):
         ready=lambda: prometheus.has("up == 1"),
     ):
         load = ["--callers=4", "--tokens=1,8,512", "--duration=2s", "--walk"]
-        result = run("expertctl", "load", f"--target={server.target}", *load)
+        result = run("expertctl", "load", by_name(server), *tls(authority, "client"), *load)
         assert result.returncode == 0, result.stderr
         loaded = time.time()
         while not prometheus.query(f"timestamp(expertd_ready) > {loaded}"):

@@ -16,7 +16,15 @@ class Forwarder(contextlib.AbstractContextManager):
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __exit__(self, *_):
-        for each in self._sockets:
+        self._close(self._sockets)
+
+    def cut(self):
+        """Ends the connections that it has."""
+        self._close(self._sockets[1:])
+
+    @staticmethod
+    def _close(sockets):
+        for each in sockets:
             with contextlib.suppress(OSError), each:
                 each.shutdown(socket.SHUT_RDWR)
 

@@ -81,13 +81,16 @@ class Load:
     def running(self):
         return self.process.poll() is None
 
+    def log(self):
+        return self._log.read_text()
+
     def interrupt(self):
         self.process.send_signal(signal.SIGINT)
 
     def finish(self, may_fail_with=()):
         """The rows of its table."""
         self.process.wait(timeout=120)
-        log = self._log.read_text()
+        log = self.log()
         codes = set(re.findall(r"failed with (\w+)", log))
         assert codes <= set(may_fail_with), log
         assert self.process.returncode == (1 if codes else 0), log
@@ -98,15 +101,17 @@ class Load:
 class Server:
     """An expertd process that is ready, and is stopped at the end of a `with` block."""
 
-    def __init__(self, *flags):
+    def __init__(self, *flags, prefix=()):
+        """`prefix` is a command that replaces itself by the program, as prlimit does."""
         self.exit_status = 0  # The one expected.
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         with open(self.folder / "log", "w") as log:
-            command = [BIN / "expertd", *ANY_PORTS, "--queue_mib=256", *flags]
+            command = [*prefix, BIN / "expertd", *ANY_PORTS, "--queue_mib=256", *flags]
             self.process = subprocess.Popen(command, stderr=log)
         deadline = time.monotonic() + 300
-        while not (ready := re.search(r"ready on (\S+), with metrics at (\S+)\n", self.log())):
+        pattern = r"ready on (\S+), with (?:metrics at (\S+)|no metrics port)\n"
+        while not (ready := re.search(pattern, self.log())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise AssertionError(f"the server did not start:\n{self.log()}")
@@ -126,6 +131,21 @@ class Server:
 
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def health_target(self):
+        return re.search(r"health on (\S+)", self.log())[1]
+
+    def is_serving(self, service=""):
+        """What a probe of --health_listen finds."""
+        # Here, since the tests with vLLM run without them.
+        import grpc
+        from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+        from grpc_health.v1.health_pb2_grpc import HealthStub
+
+        with grpc.insecure_channel(self.health_target) as channel:
+            reply = HealthStub(channel).Check(HealthCheckRequest(service=service), timeout=10)
+        return reply.status == HealthCheckResponse.SERVING
 
     def kill(self):
         self.process.kill()

@@ -98,7 +98,7 @@ class CheckedCopies {
 
   absl::Status Reload() {
     EXPERTD_ASSIGN_OR_RETURN(TlsTexts texts, ReadTlsFiles(files_));
-    if (identity_ && texts == copied_) return absl::OkStatus();
+    if (texts == copied_ && !expiry_of_copies_.HasPassed()) return absl::OkStatus();
     EXPERTD_ASSIGN_OR_RETURN(const TlsMaterial material, CheckTls(texts, files_, side_));
     if (!Replace(authorities_, material.authorities) || !Replace(identity_, material.identity)) {
       return absl::ResourceExhaustedError("cannot copy the TLS files: " + ErrnoText());

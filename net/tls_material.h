@@ -13,6 +13,11 @@ namespace expertd {
 enum class TlsSide : std::uint8_t { kServer, kClient };
 
 struct TlsExpiry {
+  bool HasPassed() const {
+    const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+    return now >= certificate || now >= authority;
+  }
+
   std::chrono::sys_seconds certificate;  // The earliest in its chain.
   std::chrono::sys_seconds authority;    // The latest of the authorities.
 };

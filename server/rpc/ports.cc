@@ -14,11 +14,6 @@ namespace {
 constexpr int kUnansweredWhenUnready = 20;
 constexpr int kUnansweredWhenDead = 240;
 
-bool HasExpired(const std::optional<TlsExpiry>& expiry) {
-  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
-  return expiry && now >= std::min(expiry->certificate, expiry->authority);
-}
-
 void LogChange(bool before, bool now, const char* fault) {
   if (now && !before) spdlog::error("not serving: {}", fault);
   if (before && !now) spdlog::info("no longer the case: {}", fault);
@@ -66,7 +61,7 @@ void Ports::Inspect() {
   const bool full = !main_port_->accepting();
   LogChange(std::exchange(full_, full), full, "there is no room for another connection");
   tls_expiry_ = main_port_->tls_expiry();
-  const bool expired = HasExpired(tls_expiry_);
+  const bool expired = tls_expiry_ && tls_expiry_->HasPassed();
   LogChange(std::exchange(expired_, expired), expired, "a TLS certificate has expired");
   const bool was_stuck = unanswered_ >= kUnansweredWhenUnready;
   unanswered_ = main_port_->Ping() ? 0 : std::min(unanswered_ + 1, kUnansweredWhenDead);

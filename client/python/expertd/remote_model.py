@@ -16,7 +16,9 @@ from ._transformers import adapters, blocks, configs, hub, saving, weights
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], target: str | Sequence[str] | Client = "127.0.0.1:50051", **kwargs: Any
+    name_or_path: str | os.PathLike[str],
+    target: str | Sequence[str] | Client = "127.0.0.1:50051",
+    **kwargs: Any,
 ) -> Any:
     """The model of a whole or a stripped checkpoint, with its MoE blocks on the servers.
 
@@ -56,7 +58,11 @@ def _refuse_other_weights(options: dict[str, Any]) -> None:
 
 
 def _load(
-    name: str, files: CheckpointFiles, config: Any, target: str | Sequence[str] | Client, kwargs: dict[str, Any]
+    name: str,
+    files: CheckpointFiles,
+    config: Any,
+    target: str | Sequence[str] | Client,
+    kwargs: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report on its weights."""
     identity = identify(files)

@@ -50,9 +50,13 @@ def on_host(request, tmp_path):
     for name, value in files.items():
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text(f"{value}\n")
-    (tmp_path / "mountinfo").write_text(mounts.format(root=root, top=str(top).replace(" ", r"\040")))
+    (tmp_path / "mountinfo").write_text(
+        mounts.format(root=root, top=str(top).replace(" ", r"\040"))
+    )
     (tmp_path / "cgroup").write_text(f"2:memory:{own}\n1:cpu,cpuacct:{own}\n0::{own}\n")
-    script = 'for f in cgroup mountinfo; do mount --bind "$0/$f" /proc/$$/$f || exit; done; exec "$@"'
+    script = (
+        'for f in cgroup mountinfo; do mount --bind "$0/$f" /proc/$$/$f || exit; done; exec "$@"'
+    )
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
     if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode != 0:
         pytest.skip("private mounts need user namespaces")

@@ -113,7 +113,10 @@ def test_expert_shards_give_partial_sums_only_on_request(demo, device):
     total = 0
     for experts, count in (("0-4", 5), ("5-15", 11)):
         with Server("--demo", f"--experts={experts}", f"--device={device}") as shard:
-            assert compare(shard, demo) == ({"experts": experts, "missing_layers": "0-3"}, count / 16)
+            assert compare(shard, demo) == (
+                {"experts": experts, "missing_layers": "0-3"},
+                count / 16,
+            )
             line = refusal("expertctl", *shard.forward_arguments(0, {"hidden_states": x}))
             assert "FAILED_PRECONDITION: allow_partial" in line
             total += shard.forward(0, "--allow_partial", hidden_states=x)["output"]

@@ -73,7 +73,9 @@ def test_a_bomb_is_refused_on_every_method_within_a_bound(server, encoding):
     before = peak_bytes(server.process.pid)
     small = bomb(encoding, 48)  # It fits HTTP/2's first window.
     for method in METHODS:
-        assert b"inflates to over" in send_compressed(server.target, method, encoding, small), method
+        assert b"inflates to over" in send_compressed(server.target, method, encoding, small), (
+            method
+        )
     assert b"larger than max" in send_compressed(server.health_target, METHODS[5], encoding, small)
     assert b"does not inflate" in send_compressed(server.target, METHODS[1], encoding, small[:99])
     assert peak_bytes(server.process.pid) < before + (40 << 20)

@@ -73,7 +73,9 @@ def test_unusable_files_are_refused_in_one_line(ours, flag, text):
 
 
 def assert_both_refuse(flags, text):
-    assert text in refusal("expertctl", "describe", f"--target=127.0.0.1:{free_ports(1)[0]}", *flags)
+    assert text in refusal(
+        "expertctl", "describe", f"--target=127.0.0.1:{free_ports(1)[0]}", *flags
+    )
     assert text in refusal("expertd", *DEMO, *ANY_PORTS, *flags)
 
 

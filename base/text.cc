@@ -17,7 +17,7 @@ namespace {
 std::size_t PrintableLength(absl::string_view text) {
   const auto lead = static_cast<unsigned char>(text.front());
   const std::size_t length = std::countl_one(lead);
-  if (length == 0) return lead >= ' ' && lead != '\\' && lead != 0x7F ? 1 : 0;
+  if (length == 0) return lead >= ' ' && lead != 0x7F ? 1 : 0;
   if (length == 1 || length > 4 || length > text.size()) return 0;
   char32_t code = lead & (0x7FU >> length);
   for (const char byte : text.substr(1, length - 1)) {

@@ -17,6 +17,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/synchronization/mutex.h"
+#include "base/host_limits.h"
 #include "base/status.h"
 
 namespace expertd {
@@ -69,6 +70,7 @@ void TuneProcess() {
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   // gRPC would log failures that the programs report themselves.
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
+  RaiseDescriptorLimit();
   // A write beyond `ulimit -f` then fails as any other does, and leaves no draft behind.
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
 }

@@ -10,7 +10,6 @@
 #include <cstring>
 #include <future>
 
-#include "base/host_limits.h"
 #include "base/status.h"
 #include "base/stderr_relay.h"
 
@@ -91,7 +90,6 @@ absl::Status PrepareProcess() {
   // creep up under load; with just one, the threads would wait for each other.
   mallopt(M_ARENA_MAX, 2);
   setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);  // Or a caller would wait for each kernel.
-  RaiseDescriptorLimit();
   const sigset_t signals = Signals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   spdlog::set_default_logger(spdlog::stderr_logger_mt("expertd"));

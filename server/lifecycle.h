@@ -8,7 +8,7 @@
 
 namespace expertd {
 
-// Sets up signals, the log and the process's limits. Call it before any thread starts.
+// Sets up signals, the log and the allocator. Call it before any thread starts.
 absl::Status PrepareProcess();
 
 // Has LoadAndServe stop the server, as SIGTERM does.

@@ -94,7 +94,7 @@ def serve(hub, tmp_path):
 def test_a_name_is_downloaded_into_the_usual_cache_and_served(serve, hub, tmp_path):
     status, log = serve(f"--model={NAME}")
     assert status == 0, log
-    assert "of mixtral" in log
+    assert f"of {NAME} (mixtral)" in log
     cache = huggingface_hub.scan_cache_dir(tmp_path / "huggingface/hub")
     ((revision,),) = (repository.revisions for repository in cache.repos)
     assert {file.file_name for file in revision.files} == NEEDED

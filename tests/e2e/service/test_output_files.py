@@ -68,4 +68,4 @@ def test_the_stripped_copy_of_a_private_checkpoint_is_private(tmp_path):
         (whole / name).chmod(bits)
     out = strip(whole, tmp_path / "out")
     others = [mode(out / name) & 0o027 for name in ("", "config.json")]
-    assert (others, mode(out / "expertd/model.safetensors")) == ([0, 0], 0o600)
+    assert (others, [mode(path) for path in out.rglob("*.safetensors")]) == ([0, 0], [0o600])

@@ -10,7 +10,7 @@ namespace expertd::cpu {
 namespace {
 
 // A task is this many rows by this many panels: the rows stay in L2 while the panels pass by.
-constexpr int kRowsPerTask = 48;
+constexpr int kRowsPerTask = kMaxRows;
 constexpr int kPanelsPerTask = 4;
 
 struct Task {

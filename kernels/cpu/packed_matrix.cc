@@ -8,8 +8,6 @@
 namespace expertd::cpu {
 namespace {
 
-// A scale that covers more inputs is repeated, so that the inner loop has a bounded length.
-constexpr int kMaxScaleGroup = 128;
 static_assert(std::ranges::all_of(kFormats,
                                   [](Format format) {
                                     const int inputs = InfoOf(format).weights.block.inputs;

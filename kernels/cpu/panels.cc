@@ -1,7 +1,9 @@
 #include "kernels/cpu/panels.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <concepts>
 #include <utility>
 
 #include "tensor/dtype.h"
@@ -21,12 +23,15 @@ static_assert(2 * hn::MaxLanes(Floats()) <= kMaxPanelWidth, "a panel is two vect
 
 // Two sums a row, and a few more vectors, must fit in the registers.
 constexpr int kMostRows = HWY_TARGET <= HWY_AVX3 ? 12 : 6;
+// Up to this many rows, 4-bit codes are widened in registers. More rows share them through L1.
+constexpr int kFewRows = 4;
 
 // Asks for the weights ahead, evenly over all the passes that the rows make through these panels,
 // so that memory is never idle. Prefetching past the matrix is harmless.
 class Prefetcher {
  public:
-  Prefetcher(std::span<const Panel> panels, std::size_t rows) {
+  Prefetcher() = default;  // For weights that are in the cache.
+  Prefetcher(std::span<const Panel> panels, int passes) {
     const PanelType& type = panels[0].type;
     if (panels.size() > 1) {
       const std::int64_t bytes = (panels[1].codes - panels[0].codes) * std::ssize(panels);
@@ -36,27 +41,68 @@ class Prefetcher {
     }
     const std::int64_t bytes =
         type.encoding.BytesOf({2 * static_cast<int>(hn::Lanes(Floats())), 1});
-    const std::int64_t passes = CeilDiv(static_cast<int>(rows), kMostRows);
     next_ = panels[0].codes + (passes > 1 ? bytes * type.inputs : 4096);
-    stride_ = CeilDiv(bytes, static_cast<int>(passes));
+    stride_ = CeilDiv(bytes, passes);
   }
 
-  void Step() { __builtin_prefetch(std::exchange(next_, next_ + stride_), 0, 2); }
+  void Advance(int inputs) {
+    __builtin_prefetch(std::exchange(next_, next_ + inputs * stride_), 0, 2);
+  }
 
  private:
-  const std::byte* next_;
-  std::int64_t stride_;
+  const std::byte* next_ = nullptr;
+  std::int64_t stride_ = 0;
 };
 
-// The sums of kRows rows with one panel, in registers.
+// Sums of kRows rows with one panel, in registers.
+template <int kRows>
+struct Accumulators {
+  HWY_INLINE void Clear() {
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) low[r] = high[r] = hn::Zero(Floats());
+  }
+
+  HWY_INLINE void Add(const float* const* rows, std::int64_t input, Vector low_weights,
+                      Vector high_weights) {
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+      const Vector value = hn::Set(Floats(), rows[r][input]);
+      low[r] = hn::MulAdd(low_weights, value, low[r]);
+      high[r] = hn::MulAdd(high_weights, value, high[r]);
+    }
+  }
+
+  // Calls `visit(sums, half, where they belong in out)` for each vector.
+  template <typename Visitor>
+  HWY_INLINE void ForEach(float* out, const Visitor& visit) const {
+    const std::size_t lanes = hn::Lanes(Floats());
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r, out += 2 * lanes) {
+      visit(low[r], 0, out);
+      visit(high[r], 1, out + lanes);
+    }
+  }
+
+  HWY_INLINE void Store(float* out) const {
+    ForEach(out,
+            [](Vector sums, int /*half*/, float* to) HWY_ATTR { hn::StoreU(sums, Floats(), to); });
+  }
+
+  Vector low[kRows];
+  Vector high[kRows];
+};
+
+// Multiplies kRows rows with one panel, into `out` [kRows, PanelWidth()]. It scales each weight.
 template <typename Codec, int kRows>
-class PanelSums {
+class PanelProduct {
  public:
-  HWY_INLINE void Start(const Panel& panel) {
+  static constexpr int kInputsPerStep = 1;
+
+  HWY_INLINE void Start(const Panel& panel, float* out) {
     codes_ = panel.codes;
     scales_ = panel.scales;
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) low_[r] = high_[r] = hn::Zero(Floats());
+    out_ = out;
+    sums_.Clear();
   }
 
   HWY_INLINE void StartGroup(std::int64_t group) {
@@ -64,70 +110,178 @@ class PanelSums {
     high_scales_ = Codec::LoadScales(scales_, 2 * group + 1);
   }
 
-  HWY_INLINE void Add(std::span<const float* const> rows, std::int64_t input) {
-    const Vector low_weights = Codec::Decode(codes_, input, 0, low_scales_);
-    const Vector high_weights = Codec::Decode(codes_, input, 1, high_scales_);
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      const Vector value = hn::Set(Floats(), rows[r][input]);
-      low_[r] = hn::MulAdd(low_weights, value, low_[r]);
-      high_[r] = hn::MulAdd(high_weights, value, high_[r]);
-    }
+  HWY_INLINE void StartStep(std::int64_t /*step*/) {}
+
+  HWY_INLINE void Add(const float* const* rows, std::int64_t step, int /*index*/) {
+    sums_.Add(rows, step, Codec::Decode(codes_, step, 0, low_scales_),
+              Codec::Decode(codes_, step, 1, high_scales_));
   }
 
-  // Returns the end of what it wrote.
-  HWY_INLINE float* Store(float* sums) const {
-    const Floats d;
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r, sums += 2 * hn::Lanes(d)) {
-      hn::StoreU(low_[r], d, sums);
-      hn::StoreU(high_[r], d, sums + hn::Lanes(d));
-    }
-    return sums;
-  }
+  HWY_INLINE void EndGroup(std::int64_t /*group*/) {}
+
+  HWY_INLINE void End() const { sums_.Store(out_); }
 
  private:
   const std::byte* codes_;
   const std::byte* scales_;
+  float* out_;
   decltype(Codec::LoadScales(nullptr, 0)) low_scales_, high_scales_;
-  Vector low_[kRows];
-  Vector high_[kRows];
+  Accumulators<kRows> sums_;
+};
+
+// The same for 4-bit codes, whose decoding and not their reading bounds a few rows. It sums each
+// group with unscaled weights, and adds those sums, scaled, to `out`.
+template <typename Codec, int kRows>
+  requires requires { &Codec::LoadGroupScales; }
+class PanelProduct<Codec, kRows> {
+ public:
+  static constexpr int kInputsPerStep = Codec::kInputsPerStep;
+
+  HWY_INLINE void Start(const Panel& panel, float* out) {
+    codes_ = panel.codes;
+    scales_ = panel.scales;
+    out_ = out;
+  }
+
+  HWY_INLINE void StartGroup(std::int64_t group) {
+    low_key_ = Codec::LoadKey(scales_, 2 * group);
+    high_key_ = Codec::LoadKey(scales_, 2 * group + 1);
+    sums_.Clear();
+  }
+
+  HWY_INLINE void StartStep(std::int64_t step) {
+    low_ = Codec::LoadStep(codes_, step, 0, low_key_);
+    high_ = Codec::LoadStep(codes_, step, 1, high_key_);
+  }
+
+  HWY_INLINE void Add(const float* const* rows, std::int64_t step, int index) {
+    sums_.Add(rows, step * kInputsPerStep + index, Codec::Widen(low_, index),
+              Codec::Widen(high_, index));
+  }
+
+  HWY_INLINE void EndGroup(std::int64_t group) {
+    const Vector factors[] = {Codec::LoadGroupScales(scales_, 2 * group),
+                              Codec::LoadGroupScales(scales_, 2 * group + 1)};
+    sums_.ForEach(out_, [&](Vector sums, int half, float* total) HWY_ATTR {
+      hn::StoreU(hn::MulAdd(sums, factors[half], hn::LoadU(Floats(), total)), Floats(), total);
+    });
+  }
+
+  HWY_INLINE void End() const {}
+
+ private:
+  const std::byte* codes_;
+  const std::byte* scales_;
+  float* out_;
+  decltype(Codec::LoadKey(nullptr, 0)) low_key_, high_key_;
+  decltype(Codec::LoadStep(nullptr, 0, 0, low_key_)) low_, high_;  // This step's weights.
+  Accumulators<kRows> sums_;
 };
 
 // Multiplies rows kRows at a time, and hands the rest to the next smaller size.
 template <typename Codec, int kRows, bool kPair = false>
 HWY_FLATTEN void MultiplyRows(const Panel* panels, std::span<const float* const> rows, float* sums,
                               Prefetcher ahead) {
-  const int inputs = panels[0].type.inputs;
-  const int group_size = panels[0].type.group;
-  for (; rows.size() >= kRows; rows = rows.subspan(kRows)) {
-    PanelSums<Codec, kRows> first;
-    PanelSums<Codec, kRows> second;
-    first.Start(panels[0]);
-    if constexpr (kPair) second.Start(panels[1]);
-    for (std::int64_t i = 0, group = 0; i < inputs; ++group) {
+  using Product = PanelProduct<Codec, kRows>;
+  constexpr int kInputsPerPrefetch = std::min(Product::kInputsPerStep, 2);
+  const int steps = panels[0].type.inputs / Product::kInputsPerStep;
+  const int steps_per_group = panels[0].type.group / Product::kInputsPerStep;
+  const std::size_t sums_per_panel = std::size_t{2} * kRows * hn::Lanes(Floats());
+  for (; rows.size() >= kRows; rows = rows.subspan(kRows), sums += sums_per_panel) {
+    Product first;
+    Product second;
+    first.Start(panels[0], sums);
+    if constexpr (kPair) second.Start(panels[1], sums + sums_per_panel);
+    for (std::int64_t step = 0, group = 0; step < steps; ++group) {
       first.StartGroup(group);
       if constexpr (kPair) second.StartGroup(group);
-      for (const auto end = std::min<std::int64_t>(i + group_size, inputs); i < end; ++i) {
-        ahead.Step();
-        first.Add(rows, i);
-        if constexpr (kPair) second.Add(rows, i);
+      for (const auto end = std::min<std::int64_t>(step + steps_per_group, steps); step < end;
+           ++step) {
+        first.StartStep(step);
+        if constexpr (kPair) second.StartStep(step);
+#pragma GCC unroll 4
+        for (int index = 0; index < Product::kInputsPerStep; ++index) {
+          if (!std::same_as<Codec, WidenedCodec> && index % kInputsPerPrefetch == 0)
+            ahead.Advance(kInputsPerPrefetch);
+          first.Add(rows.data(), step, index);
+          if constexpr (kPair) second.Add(rows.data(), step, index);
+        }
       }
+      first.EndGroup(group);
+      if constexpr (kPair) second.EndGroup(group);
     }
-    sums = first.Store(sums);
-    if constexpr (kPair) sums = second.Store(sums);
+    first.End();
+    if constexpr (kPair) second.End();
   }
   if constexpr (kRows > 1) MultiplyRows<Codec, kRows - 1>(panels, rows, sums, ahead);
 }
 
+// Widens a part of the panel at a time into L1, where all the rows share it.
+template <typename Codec>
+void MultiplyWidened(const Panel& panel, std::span<const float* const> rows, float* sums,
+                     Prefetcher ahead) {
+  const Floats d;
+  const std::size_t lanes = hn::Lanes(d);
+  constexpr int kStep = Codec::kInputsPerStep;
+  HWY_ALIGN float weights[kMaxScaleGroup * 2 * hn::MaxLanes(d)];
+  HWY_ALIGN float scales[kMaxScaleGroup / kStep * 2 * hn::MaxLanes(d)];
+  Panel part = {panel.type, reinterpret_cast<std::byte*>(weights),
+                reinterpret_cast<std::byte*>(scales)};
+  const int group_size = panel.type.group;
+  const int part_size = kMaxScaleGroup / group_size * group_size;
+  for (int first = 0; first < panel.type.inputs; first += part_size) {
+    part.type.inputs = std::min(part_size, panel.type.inputs - first);
+    for (int i = 0, group = 0; i < part.type.inputs; i += group_size, ++group) {
+      const int end = std::min(i + group_size, part.type.inputs);
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const int vector = 2 * (first / group_size + group) + half;
+        hn::Store(Codec::LoadGroupScales(panel.scales, vector), d,
+                  scales + (2 * group + half) * lanes);
+        const auto key = Codec::LoadKey(panel.scales, vector);
+        for (std::size_t input = i; input < std::size_t(end); input += kStep) {
+          ahead.Advance(kStep / 2);
+          const auto step = Codec::LoadStep(panel.codes, (first + input) / kStep, half, key);
+#pragma GCC unroll 4
+          for (int index = 0; index < kStep; ++index) {
+            hn::Store(Codec::Widen(step, index), d, weights + (2 * (input + index) + half) * lanes);
+          }
+        }
+      }
+    }
+    std::array<const float*, kMaxRows> parts_of_rows;
+    for (std::size_t r = 0; r < rows.size(); ++r) parts_of_rows[r] = rows[r] + first;
+    MultiplyRows<WidenedCodec, kMostRows>(&part, {parts_of_rows.data(), rows.size()}, sums, {});
+  }
+}
+
+template <typename Codec>
+void Multiply(std::span<const Panel> panels, std::span<const float* const> rows, float* sums) {
+  const Prefetcher ahead(panels, CeilDiv(static_cast<int>(rows.size()), kMostRows));
+  if (panels.size() == 1) return MultiplyRows<Codec, kMostRows>(panels.data(), rows, sums, ahead);
+  MultiplyRows<Codec, 1, /*kPair=*/true>(panels.data(), rows, sums, ahead);
+}
+
+template <std::derived_from<NibbleCodec> Codec>
+void Multiply(std::span<const Panel> panels, std::span<const float* const> rows, float* sums) {
+  const std::span totals(sums, panels.size() * rows.size() * 2 * hn::Lanes(Floats()));
+  std::ranges::fill(totals, 0.0F);
+  const Prefetcher ahead(panels, /*passes=*/1);
+  if (panels.size() > 1) {
+    MultiplyRows<Codec, 1, /*kPair=*/true>(panels.data(), rows, sums, ahead);
+  } else if (rows.size() <= kFewRows) {
+    MultiplyRows<Codec, kFewRows>(panels.data(), rows, sums, ahead);
+  } else {
+    MultiplyWidened<Codec>(panels[0], rows, sums, ahead);
+  }
+  for (float& total : totals) total *= Codec::kSumFactor;
+}
+
 void MultiplyPanelsOnTarget(std::span<const Panel> panels, std::span<const float* const> rows,
                             float* sums) {
-  const Prefetcher ahead(panels, rows.size());
-  WithCodec(panels[0].type.encoding, [&]<typename Codec>(Codec) {
-    if (panels.size() == 1) return MultiplyRows<Codec, kMostRows>(panels.data(), rows, sums, ahead);
-    static_assert(kPanelsForOneRow == 2);
-    MultiplyRows<Codec, 1, /*kPair=*/true>(panels.data(), rows, sums, ahead);
-  });
+  static_assert(kPanelsForOneRow == 2);
+  WithCodec(panels[0].type.encoding,
+            [&]<typename Codec>(Codec) { Multiply<Codec>(panels, rows, sums); });
 }
 
 int ScaleBytesOnTarget(const PanelType& type) {

@@ -2,7 +2,8 @@
 //
 // A matrix is packed into panels [inputs, PanelWidth()]: outputs lie across the lanes of two
 // vectors. Each output is then one chain of multiply-adds in the order of its inputs, so its bits
-// depend on neither the batch nor the threads.
+// depend on neither the batch nor the threads. With 4-bit codes there is a chain for each group of
+// inputs, and one over the groups.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +14,12 @@
 namespace expertd::cpu {
 
 inline constexpr int kMaxPanelWidth = 128;
+
+// A scale that covers more inputs is repeated, so that the inner loop has a bounded length.
+inline constexpr int kMaxScaleGroup = 128;
+
+// The rows in one call of MultiplyPanels.
+inline constexpr int kMaxRows = 48;
 
 // The outputs in one panel.
 int PanelWidth();

@@ -18,7 +18,8 @@ TEST(CpuBackend, EverySimdTargetOfThisMachineMatchesTheReference) {
       EXPECT_THAT(LoadedLayer(cpu::CreateCpuBackend(2), spec, 60).Check(RandomTokens(spec, 60, 1)),
                   IsOk());
     }
-    for (const Format format : {Format::kFp8Block, Format::kMxfp4}) {
+    for (const Format format : {Format::kFp8Block, Format::kMxfp4, Format::kNvfp4, Format::kInt8,
+                                Format::kInt4Group64, Format::kInt4Group32Symmetric}) {
       LoadedLayer layer(cpu::CreateCpuBackend(2), kBlockedSpec, 60, format);
       for (const int tokens : {1, 60}) {
         EXPECT_THAT(layer.Check(RandomTokens(kBlockedSpec, tokens, 1)), IsOk());

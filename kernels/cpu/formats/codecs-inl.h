@@ -6,6 +6,13 @@
 //   Decode      gives a half's weights for one input;
 //   PackScale   writes a group's scale and zero point, in kScaleBytes;
 //   IsNan       only if Decode would read a NaN code as a number.
+//
+// A NibbleCodec scales a group's sums and not its weights. In place of LoadScales and Decode it
+// has:
+//   LoadKey          gives what LoadStep needs for a half and a group, at vector 2 * group + half;
+//   LoadStep         gives a half's unscaled weights for four inputs, as signed bytes;
+//   LoadGroupScales  gives what a group's sums over those, widened, are to be multiplied by;
+//   kSumFactor       is the power of two that turns the total of the groups into the product.
 #if defined(EXPERTD_CPU_FORMATS_CODECS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef EXPERTD_CPU_FORMATS_CODECS_INL_H_
 #undef EXPERTD_CPU_FORMATS_CODECS_INL_H_
@@ -40,10 +47,10 @@ void WithCodec(const Encoding& encoding, const Visitor& visit) {
       if (exponents) return visit(E2m1Codec<DType::kF8E8M0>());
       return visit(E2m1Codec<DType::kF8E4M3>());
     case CodeType::kI8:
-      return visit(IntegerCodec<CodeType::kI8, /*kHasZeroPoints=*/true>());
+      return visit(Int8Codec());
     case CodeType::kI4:
-      if (encoding.has_zero_points) return visit(IntegerCodec<CodeType::kI4, true>());
-      return visit(IntegerCodec<CodeType::kI4, false>());
+      if (encoding.has_zero_points) return visit(Int4Codec<ScalesAndZeros>());
+      return visit(Int4Codec<ScalesIn<DType::kBF16>>());
   }
 }
 

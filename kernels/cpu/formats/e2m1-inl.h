@@ -1,5 +1,4 @@
-// E2M1 weights. A byte holds a code for each half of the panel, the first in its low nibble. A code
-// shifted into an F16's bits is its value over 2^14.
+// E2M1 weights. Twice a code's value is an integer, which a byte shuffle looks up.
 #if defined(EXPERTD_CPU_FORMATS_E2M1_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef EXPERTD_CPU_FORMATS_E2M1_INL_H_
 #undef EXPERTD_CPU_FORMATS_E2M1_INL_H_
@@ -7,26 +6,32 @@
 #define EXPERTD_CPU_FORMATS_E2M1_INL_H_
 #endif
 
-#include "kernels/cpu/formats/simd-inl.h"
+#include "kernels/cpu/formats/nibbles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertd::cpu::HWY_NAMESPACE {
 
 template <DType kScaleType>
-struct E2m1Codec : ScalesIn<kScaleType> {
-  static void Pack(const std::byte* row, int inputs, int lane, std::byte* codes) {
-    CopyNibblesToColumn(row, inputs, lane, codes);
+struct E2m1Codec : NibbleCodec, ScalesIn<kScaleType> {
+  static constexpr bool kE4m3Scales = kScaleType == DType::kF8E4M3;
+  static constexpr float kSumFactor = (kE4m3Scales ? 0x1p8F : 1) / (2 * kWidenedUnit);
+
+  static Vector LoadGroupScales(const void* scales, std::int64_t vector) {
+    if constexpr (kE4m3Scales) {
+      return LoadSmallE4m3(scales, vector);
+    } else {
+      return ScalesIn<kScaleType>::Load(scales, vector);
+    }
   }
 
-  static Vector LoadScales(const void* scales, std::int64_t vector) {
-    return hn::Mul(ScalesIn<kScaleType>::Load(scales, vector), hn::Set(Floats(), 0x1p14F));
+  static ByteVector LoadKey(const void* /*scales*/, std::int64_t /*vector*/) {
+    alignas(16) static constexpr std::int8_t kDoubled[] = {0, 1,  2,  3,  4,  6,  8,  12,
+                                                           0, -1, -2, -3, -4, -6, -8, -12};
+    return hn::LoadDup128(Bytes(), kDoubled);
   }
 
-  static Vector Decode(const void* codes, std::int64_t input, int half, Vector scales) {
-    const auto bytes = LoadBytes(codes, input);
-    const auto bits = half == 0 ? hn::ShiftRight<3>(hn::ShiftLeft<12>(bytes))  // Keeps the sign.
-                                : hn::ShiftLeft<5>(bytes);
-    return hn::Mul(FromF16Bits(bits, 0x8E00), scales);
+  static ByteVector LoadStep(const void* codes, std::int64_t step, int half, ByteVector table) {
+    return hn::TableLookupBytes(table, LoadNibbles(codes, step, half));
   }
 };
 

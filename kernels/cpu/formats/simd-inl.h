@@ -71,8 +71,6 @@ struct ScalesIn {
   static Vector Load(const void* scales, std::int64_t vector) {
     if constexpr (kType == DType::kF8E8M0) {  // The least becomes 0, and NaN infinity.
       return hn::BitCast(Floats(), hn::ShiftLeft<23>(LoadInts<std::uint8_t>(scales, vector)));
-    } else if constexpr (kType == DType::kF8E4M3) {
-      return hn::Mul(LoadSmallE4m3(scales, vector), hn::Set(Floats(), 0x1p8F));
     } else if constexpr (kType == DType::kBF16) {
       return LoadFloats<hwy::bfloat16_t>(scales, vector);
     } else {
@@ -81,15 +79,6 @@ struct ScalesIn {
     }
   }
 };
-
-// Copies one output's 4-bit codes into a panel whose bytes hold a code for each of its halves.
-inline void CopyNibblesToColumn(const std::byte* row, int inputs, int lane, std::byte* codes) {
-  const std::size_t lanes = hn::Lanes(Floats());
-  const std::size_t half = lane / lanes;
-  for (int i = 0; i < inputs; ++i) {
-    codes[i * lanes + lane % lanes] |= static_cast<std::byte>(NibbleAt(row, i) << 4 * half);
-  }
-}
 
 // Copies one output's codes, of kBytes each, into column `lane` of a panel.
 template <std::size_t kBytes>

@@ -8,7 +8,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "model/checkpoint/formats/stored_format.h"
 #include "model/checkpoint/tensor_names.h"
@@ -170,16 +169,7 @@ class LayerLocator {
         if (name.starts_with(idle.pattern)) return true;
       }
     }
-    if (IsZeroBiasOfGptq(name, tensor)) return true;
     return block_.store.IsEmpty(tensor);  // As those of a shared expert whose width is 0.
-  }
-
-  // AutoGPTQ gives every module a bias, of zeros where the model has none.
-  bool IsZeroBiasOfGptq(const std::string& name, const std::string& tensor) const {
-    const std::string codes = absl::StrCat(absl::StripSuffix(name, ".bias"), ".qweight");
-    if (!name.ends_with(".bias") || !block_.tensors.contains(codes)) return false;
-    const absl::StatusOr<TensorStore::Tensor> bias = block_.store.Find(tensor);
-    return bias.ok() && Slab{tensor, *bias, 0, bias->entry.bytes}.IsAllZero().value_or(false);
   }
 
   const Architecture& architecture_;

@@ -1,7 +1,8 @@
 """Decodes the quantised tensors that stay with the caller, such as FP8 attention: code * scale.
 
 As on the servers, the tensors' dtypes and shapes decide the format. A config supplies only the
-size of a block of scales. Integers and NVFP4 are left to the servers' own reader.
+size of a block of scales. Integers and 4-bit codes are left to the servers' own reader. FP8 is
+decoded here, since it comes in tensors that no server takes: E5M2, and those that are no matrix.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +21,12 @@ Stored = Any
 # What compressed-tensors adds to a weight's name if it packs several codes in a byte.
 _PACKED_SUFFIX = "_packed"
 
+INTEGER_DTYPES = {"I8", "I32", "U8"}
 _FP8 = {"F8_E4M3", "F8_E5M2"}
 _FLOAT_SCALES = {"F32", "BF16", "F16", "F64"}
 _EXPONENT_SCALES = {"F8_E8M0", "U8"}
 _USUAL_BLOCK = (128, 128)
 _MICROSCALING_BLOCK = (1, 32)
-_E2M1_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 class UnknownFormatError(ValueError):
@@ -63,8 +64,7 @@ class Dequantized(Decoded):
     block: list[int]  # Along each dimension, how many codes share a scale. The last may be short.
 
     def __getitem__(self, index: Any) -> Tensor:
-        codes, scales = self.codes[...], self.scales[...]
-        values = _unpack_mxfp4(codes) if codes.dtype == torch.uint8 else codes.float()
+        values, scales = self.codes[...].float(), self.scales[...]
         if self.scales.get_dtype() in _EXPONENT_SCALES:
             scales = scales.view(torch.float8_e8m0fnu)
         scales = scales.float().reshape(_grid(self.shape, self.block))
@@ -72,13 +72,6 @@ class Dequantized(Decoded):
             if 1 < side < size:
                 scales = scales.repeat_interleave(side, dim).narrow(dim, 0, size)
         return values.mul_(scales)[index]
-
-
-def _unpack_mxfp4(packed: Tensor) -> Tensor:
-    """Each byte holds two E2M1 codes, with the first in its low half."""
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=packed.device, dtype=torch.float32)
-    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
 def declared_blocks(config: object) -> Iterator[tuple[int, int]]:
@@ -117,18 +110,15 @@ def weight_name(name: str) -> str:
     return name.removesuffix(_PACKED_SUFFIX)
 
 
-def is_integer_or_nvfp4(name: str, tensors: Mapping[str, Stored]) -> bool:
-    tensor_scales = (weight_name(name) + suffix for suffix in ("_scale_2", "_global_scale"))
-    dtype = tensors[name].get_dtype()
-    return dtype in ("I8", "I32") or (
-        dtype == "U8" and any(map(tensors.__contains__, tensor_scales))
-    )
-
-
-def read_as_on_servers(name: str, shape: list[int], matrices: _checkpoint.Matrices) -> Decoded:
-    """The weight of that `shape` whose codes are the tensor `name`."""
+def read_as_on_servers(
+    name: str, codes: Stored, shape: list[int], matrices: _checkpoint.Matrices
+) -> Decoded:
+    """The weight whose `codes` are the tensor `name`, for a parameter of that `shape`."""
+    match codes.get_dtype(), codes.get_shape():
+        case "U8", [rows, columns]:  # It may be one of several that transformers will join.
+            shape = [rows, 2 * columns]
     if len(shape) != 2:
-        raise UnknownFormatError(f"{name} holds integers or NVFP4, but is no matrix")
+        raise UnknownFormatError(f"{name} holds {codes.get_dtype()} codes, but is no matrix")
     try:
         matrix = matrices.find(weight_name(name), *shape)
     except ValueError as error:
@@ -142,8 +132,7 @@ def dequantized(
     """The weight whose codes are `tensors[name]`, given the config's `declared_blocks`."""
     codes, weight = tensors[name], weight_name(name)
     dtype, shape = codes.get_dtype(), codes.get_shape()
-    is_mxfp4 = dtype == "U8" and len(shape) == 2
-    if dtype not in _FP8 and not is_mxfp4:
+    if dtype not in _FP8:
         raise UnknownFormatError(f"{name} holds {dtype} codes, in no format that expertd reads")
 
     scale_name = _scale_name(weight, tensors)
@@ -151,26 +140,18 @@ def dequantized(
         raise UnknownFormatError(f"{name} holds {dtype} codes, but {weight}_scale is missing")
     scales = tensors[scale_name]
     are_exponents = scales.get_dtype() in _EXPONENT_SCALES
-    if not are_exponents and (is_mxfp4 or scales.get_dtype() not in _FLOAT_SCALES):
+    if not are_exponents and scales.get_dtype() not in _FLOAT_SCALES:
         raise UnknownFormatError(f"{name} has scales of the unexpected type {scales.get_dtype()}")
 
     usual = [_USUAL_BLOCK, _MICROSCALING_BLOCK] if are_exponents else [_USUAL_BLOCK]
     grid = scales.get_shape()
-    if is_mxfp4:
-        shape = [shape[0], 2 * shape[1]]
-        fitting = _fitting_blocks(shape, grid, usual) & {_MICROSCALING_BLOCK}
-    else:
-        fitting = _fitting_blocks(shape, grid, blocks) or _fitting_blocks(shape, grid, usual)
+    fitting = _fitting_blocks(shape, grid, blocks) or _fitting_blocks(shape, grid, usual)
     if len(fitting) != 1:
         raise UnknownFormatError(
             f"{scale_name} has the shape {grid} for a weight of {shape}, and the "
             "config gives no single block size that explains it"
         )
-    sources: tuple[str, ...] = (name, scale_name)
-    # Some tools save a zero point even when the quantisation is symmetric.
-    if (zeros := f"{weight}_zero_point") in tensors and not tensors[zeros][...].float().any():
-        sources += (zeros,)
-    return Dequantized(shape, sources, codes, scales, list(fitting.pop()))
+    return Dequantized(shape, (name, scale_name), codes, scales, list(fitting.pop()))
 
 
 def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:

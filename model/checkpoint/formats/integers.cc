@@ -109,7 +109,10 @@ absl::Status UnpackRows(const StoredMatrix& matrix, std::span<std::byte> out) {
 absl::StatusOr<int> ByteZeroPoint(const StoredMatrix& matrix, const std::byte* points, int row,
                                   int column) {
   const std::int64_t columns = GridOf(matrix.whole, matrix.stored.block).inputs;
-  return std::to_integer<std::int8_t>(points[row * columns + column]);
+  const auto point = std::to_integer<std::int8_t>(points[row * columns + column]);
+  if (point >= -HalfRange(matrix) && point < HalfRange(matrix)) return point;
+  return Invalid(matrix.codes.name, "'s zero point ", int{point}, " does not fit in its ",
+                 BitsOf(matrix), " bits");
 }
 
 // Here a word holds the points of consecutive rows.
@@ -228,6 +231,8 @@ absl::Status DescribeQweight(const MatrixTensors& tensors, const Quantization& q
   const auto [rows, groups] = GridOf(matrix.whole, matrix.stored.block);
   if (rows != outputs) return Invalid(scales.name, ": expected scales for each output");
   if (!awq) EXPERTD_RETURN_IF_ERROR(OpenGroupIndex(tensors, ".g_idx", matrix));
+  // AutoGPTQ gives every module a bias, of zeros where the model has none.
+  EXPERTD_RETURN_IF_ERROR(tensors.IgnoreIfAllZero({".bias"}));
   return OpenZeroPoints(tensors, ".qzeros", DType::kI32,
                         {{groups, CeilDiv(outputs, PerWord(matrix))}}, matrix);
 }

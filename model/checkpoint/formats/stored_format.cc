@@ -94,6 +94,16 @@ absl::StatusOr<Slab> MatrixTensors::Open(const Suffixes& suffixes) const {
   return Slab{name, std::move(tensor), *stacked_expert_ * expert_bytes, expert_bytes};
 }
 
+absl::Status MatrixTensors::IgnoreIfAllZero(const Suffixes& suffixes) const {
+  const std::string* name = Find(suffixes);
+  if (name == nullptr) return absl::OkStatus();
+  EXPERTD_ASSIGN_OR_RETURN(const TensorStore::Tensor tensor, block_.store.Find(*name));
+  const Slab whole = {*name, tensor, 0, tensor.entry.bytes};
+  EXPERTD_ASSIGN_OR_RETURN(const bool all_zero, whole.IsAllZero());
+  if (all_zero) block_.opened.insert(*name);
+  return absl::OkStatus();
+}
+
 bool MatrixTensors::HasShape(const Slab& slab, const std::vector<Shape>& shapes) const {
   return std::ranges::any_of(
       shapes, [&](const Shape& shape) { return WithExperts(shape) == slab.tensor.entry.shape; });

@@ -45,6 +45,9 @@ class MatrixTensors {
   // number is common to all the experts.
   absl::StatusOr<Slab> Open(const Suffixes& suffixes) const;
 
+  // Counts such a tensor as opened, if there is one and it holds only zeros.
+  absl::Status IgnoreIfAllZero(const Suffixes& suffixes) const;
+
   // Whether the slab has any of these shapes, which leave out the dimension of the experts.
   bool HasShape(const Slab& slab, const std::vector<Shape>& shapes) const;
   // Likewise, with an error that names the first.

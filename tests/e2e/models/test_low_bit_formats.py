@@ -13,6 +13,7 @@ from checkpoints import (
     random_model,
     random_tokens,
 )
+from families import WIDTH
 from oracle import check_block, held_on
 from programs import Server, run
 from quantizers import compressed_tensors, modelopt_nvfp4, qweight
@@ -142,6 +143,7 @@ def refusal(folder):
         ("gptq", ".qweight", lambda codes: codes[: len(codes) * 3 // 4], "4 or 8 bits"),
         ("awq", ".qzeros", lambda _: None, "qzeros is missing"),
         ("zero-points", "_zero_point", lambda _: None, "weight_zero_point is missing"),
+        ("rows", "_zero_point", lambda _: torch.full((WIDTH, 1), 8).char(), "does not fit"),
         ("nvfp4", "_global_scale", lambda _: None, "weight_scale: expected F8_E8M0"),
         ("nvfp4", "_global_scale", torch.zeros_like, "holds the scale 0"),
     ],
@@ -189,3 +191,14 @@ def test_from_pretrained_decodes_attention_in_the_same_format(case, tmp_path):
     with serve(folder) as server:
         for source in (folder, stripped):
             check_logits(load(source, server.target), load_oracle(exact))
+
+
+def test_from_pretrained_keeps_a_bias_of_zeros_that_the_model_has(tmp_path):
+    quantize, config, _ = CASES["gptq"]
+    model = random_model("qwen2_moe")  # Its attention has biases, except in o_proj.
+    for name, tensor in model.state_dict().items():
+        if name.endswith("_proj.bias"):
+            tensor.zero_()
+    exact, folder = quantize_checkpoint(model, tmp_path, r"attn.*proj\.weight$", quantize, config)
+    with serve(folder) as server:
+        check_logits(load(folder, server.target), load_oracle(exact))

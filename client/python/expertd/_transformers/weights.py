@@ -16,12 +16,12 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from .. import _checkpoint
 from .._checkpoint_files import CONFIG, QUANTIZATION_CONFIG, CheckpointFiles, read_json
 from .._dequantize import (
+    INTEGER_DTYPES,
     Decoded,
     Stored,
     UnknownFormatError,
     declared_blocks,
     dequantized,
-    is_integer_or_nvfp4,
     merely_cast,
     read_as_on_servers,
     weight_name,
@@ -159,12 +159,13 @@ def _decode(
             unused.append(name)
         elif parameter.is_floating_point() and name not in plain:
             decoded: Decoded
-            if is_integer_or_nvfp4(name, tensors):
-                decoded = read_as_on_servers(name, list(parameter.shape), matrices())
+            if tensors[name].get_dtype() in INTEGER_DTYPES:
+                decoded = read_as_on_servers(name, tensors[name], list(parameter.shape), matrices())
             else:
                 decoded = dequantized(name, tensors, block_sizes)
             for source in decoded.sources:
-                del result[source]
+                if parameter_for(source) is None:  # A bias of zeros stays if the model has one.
+                    del result[source]
             result[weight] = decoded
 
     # In this state of compressed-tensors, the weights have been multiplied by their scales already.
@@ -172,13 +173,12 @@ def _decode(
     for name in filter(result.__contains__, unused):
         spent = decompressed and name.endswith((".weight_scale", ".weight_zero_point"))
         inert = name.endswith(_BOOKKEEPING) or 0 in tensors[name].get_shape()
+        # Some tools save a zero point even when the quantisation is symmetric.
+        if name.endswith(".weight_zero_point") and name.removesuffix("_zero_point") in result:
+            inert |= not tensors[name][...].float().any()
         if spent or inert or _ACTIVATION_SCALE.search(name):
             del result[name]
-        elif name.endswith(".bias"):
-            # AutoGPTQ gives every module a bias, of zeros where the model has none.
-            if name.removesuffix("bias") + "qweight" in tensors and not tensors[name][...].any():
-                del result[name]
-        else:
+        elif not name.endswith(".bias"):
             # Beside a weight, it is some quantiser's: a second scale, a permutation or the like.
             module = name
             while module := module.rpartition(".")[0]:

@@ -32,12 +32,15 @@ def test_a_family_agrees_with_transformers(family, device, tmp_path):
     assert check_saved(tmp_path, device)["family"] == family.removesuffix("_text")
 
 
+FAMILY_OF_TEXT = {"inkling_mm_model": "inkling", "kimi_k25": "deepseek_v3"}
+
+
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_another_family_agrees_on_the_server_and_as_a_whole(family, device, tmp_path):
     random_model(family).save_pretrained(tmp_path)
     local = load_oracle(tmp_path)
     with Server(f"--model={tmp_path}", f"--device={device}") as server, torch.no_grad():
-        assert server.describe()["family"] == family.removesuffix("_mm_model")
+        assert server.describe()["family"] == FAMILY_OF_TEXT.get(family, family)
         assert served_layers(server) == moe_layers(local)
         for layer in moe_layers(local):
             block = moe_block(local, layer)

@@ -199,6 +199,7 @@ OTHER_FAMILIES = {
         "attn_layer_offset": 1,
         "use_mamba_kernels": False,
     },
+    "kimi_k25": DEEPSEEK,
     "kimi_linear": V3_WITH_QWEN_SIZES | HYBRID | {"n_shared_experts": 2, "linear_num_heads": 2},
     "kolibri1": KOLIBRI,
     "kolibri1_1": KOLIBRI
@@ -301,6 +302,7 @@ VISION = {
     "inkling_mm_model": {"n_layers": 3, "patch_size": 2, "temporal_patch_size": 2},
     "inkling2": INKLING2_VISION,
     "inkling2_loop": INKLING2_VISION | {"model_type": "inkling2_vision"},
+    "kimi_k25": SMALL_VISION,
     "llama4": {
         "num_hidden_layers": 1,
         "hidden_size": 32,
@@ -330,6 +332,7 @@ OTHER_PARTS = {
             "adapter_out_dim": HIDDEN,
         }
     },
+    "kimi_k25": {"projection_hidden_size": 32},
     "minimax_m3_vl": {"projector_hidden_size": 32},
     "qwen3_omni_moe": {
         "audio_config": {

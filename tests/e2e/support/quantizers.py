@@ -8,8 +8,11 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
-def compressed_tensors(preset, layout, scale_type=torch.bfloat16, **changes):
-    """Gives the function and its quantization_config. That package both writes and decodes."""
+def compressed_tensors(preset, layout, scale_type=torch.bfloat16, tensor_range=None, **changes):
+    """Gives the function and its quantization_config. That package both writes and decodes.
+
+    With `tensor_range`, all matrices share the scale for it, as those that vLLM fuses must.
+    """
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = args = scheme.weights.model_copy(update=changes)
     compressor = BaseCompressor.get_value_from_registry(layout)
@@ -20,7 +23,8 @@ def compressed_tensors(preset, layout, scale_type=torch.bfloat16, **changes):
         state = {"weight": weight.to(scale_type)}
         groups = state["weight"].unflatten(1, (-1, args.group_size or weight.shape[1]))
         if args.strategy == "tensor_group":
-            state["weight_global_scale"] = generate_gparam(*map(torch.atleast_1d, weight.aminmax()))
+            extremes = torch.tensor([0, tensor_range]) if tensor_range else weight.aminmax()
+            state["weight_global_scale"] = generate_gparam(*map(torch.atleast_1d, extremes))
         state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
             *groups.aminmax(dim=-1), args, state.get("weight_global_scale")
         )
@@ -33,9 +37,9 @@ def compressed_tensors(preset, layout, scale_type=torch.bfloat16, **changes):
     return quantize, config | {"quantization_status": "compressed"}
 
 
-def modelopt_nvfp4(weight):
+def modelopt_nvfp4(weight, tensor_range=None):
     """compressed-tensors' codes, under ModelOpt's names and with its reciprocal scale."""
-    quantize, _ = compressed_tensors("NVFP4A16", "nvfp4-pack-quantized")
+    quantize, _ = compressed_tensors("NVFP4A16", "nvfp4-pack-quantized", tensor_range=tensor_range)
     stacked = weight.dim() == 3  # Then it is [E, inputs, outputs], with one scale for them all.
     values, parts = quantize(weight.mT.flatten(0, 1) if stacked else weight)
     codes, scales, factor = parts["_packed"], parts["_scale"], 1 / parts["_global_scale"][0]
@@ -53,7 +57,7 @@ def pack_words(numbers, bits):
     return words.sum(-1).to(torch.uint32).view(torch.int32)
 
 
-def qweight(layout, group, bits=4):
+def qweight(layout, group, bits=4, symmetric=False):
     """For "gptq", "gptq_v2" or "awq". The last group may be short, and one of None is a row."""
 
     def quantize(weight):
@@ -61,7 +65,7 @@ def qweight(layout, group, bits=4):
         group_of = torch.arange(inputs) // (group or inputs)
         grid = (int(group_of[-1]) + 1, outputs)
         scales = (weight.std() * (2 + 3 * torch.rand(grid)) / 2**bits).half()
-        zeros = torch.randint(1, 2**bits, grid)
+        zeros = torch.full(grid, 2 ** (bits - 1)) if symmetric else torch.randint(1, 2**bits, grid)
         codes = (weight.T / scales[group_of] + zeros[group_of]).round().clamp(0, 2**bits - 1)
         values = ((codes - zeros[group_of]) * scales[group_of].float()).T
         if layout == "awq":

@@ -23,7 +23,10 @@ def register():
         ops.topk_softmax = topk_softmax
         torch.ops._C.compute_slot_mapping_kernel_impl = compute_slot_mapping
     else:
+        import cpu_linear_kernels
         from vllm import _cpu_ops as ops
+
+        cpu_linear_kernels.register()
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
     ops.cpu_attn_reshape_and_cache = write_cache

@@ -1,11 +1,16 @@
 """Each architecture, with remote experts, against transformers."""
 
+from functools import partial
+
 import pytest
+import vllm
 from checkpoints import load_oracle, random_model
-from engines import VOCABULARY, check_logprobs, engine, generate, large, save_model
+from engines import VOCABULARY, check_logprobs, engine, generate, large, save_model, worker_of
 from families import VISION, WIDTH
+from quantizers import compressed_tensors, modelopt_nvfp4, qweight
 from remote_models import serve
 from test_formats import CASES, quantize_checkpoint
+from test_low_bit_formats import AUTO_ROUND, AWQ, GPTQ, MODELOPT, NVFP4, PACKED
 from vllm.config import ModelConfig
 
 NO_LINEAR_ATTENTION = {"layer_types": ["full_attention"] * 2}  # cpu_kernels.py has none.
@@ -25,6 +30,7 @@ ALWAYS = {
 ON_REQUEST = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "axk1": {},
+    "cohere2_moe": {},
     "deepseek_v2": {},
     "exaone_moe": {},
     "flex_olmo": {},
@@ -75,4 +81,45 @@ def test_a_quantised_checkpoint_matches_transformers(case, tmp_path):
     exact, quantized = quantize_checkpoint(model, tmp_path, pattern, quantize, config)
     with serve(quantized) as server, engine(quantized, server) as llm:
         assert llm.model_config.quantization
+        check_logprobs(load_oracle(exact), *generate(llm))
+
+
+def with_ignored_modules(quantize, config):
+    return quantize, config | {"ignore": ["lm_head", "re:.*mlp.gate$"]}
+
+
+# vLLM takes only symmetric GPTQ.
+LOW_BIT = {
+    "int4": with_ignored_modules(*compressed_tensors("W4A16", PACKED, group_size=32)),
+    "int4-zero-points": with_ignored_modules(*compressed_tensors("W4A16_ASYM", PACKED)),
+    "nvfp4": with_ignored_modules(*compressed_tensors("NVFP4A16", NVFP4, tensor_range=1.0)),
+    "modelopt": (
+        partial(modelopt_nvfp4, tensor_range=1.0),
+        MODELOPT | {"quant_algo": "W4A16_NVFP4", "ignore": ["lm_head", "*mlp.gate"]},
+    ),
+    "awq": (qweight("awq", 64), AWQ | {"modules_to_not_convert": ["mlp.gate"]}),
+    "gptq": (qweight("gptq", 128, symmetric=True), GPTQ | {"sym": True}),
+    "auto-round": (
+        qweight("gptq", 128, symmetric=True),
+        AUTO_ROUND
+        | {
+            "sym": True,
+            "packing_format": "auto_round:auto_gptq",
+            "extra_config": {f"model.layers.{i}.mlp.gate": {"bits": 16} for i in (0, 1)},
+        },
+    ),
+}
+
+
+@pytest.mark.skipif(vllm.__version__.startswith("0.26."), reason="it has no stand-in kernels")
+@pytest.mark.parametrize(
+    "case", [c if c in ("int4", "nvfp4") else pytest.param(c, marks=large) for c in LOW_BIT]
+)
+def test_4_bit_experts_and_attention_match_transformers(case, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "mlp_only_layers": []}
+    model = random_model("qwen3_moe", vocab_size=VOCABULARY, **sizes)
+    exact, quantized = quantize_checkpoint(model, tmp_path, r"_proj\.weight$", *LOW_BIT[case])
+    with serve(quantized) as server, engine(quantized, server) as llm:
+        layer = worker_of(llm).model_runner.get_model().model.layers[0]
+        assert hasattr(layer.self_attn.qkv_proj, "decoded")  # So vLLM loaded it quantised.
         check_logprobs(load_oracle(exact), *generate(llm))

@@ -8,6 +8,7 @@ ARCHITECTURES = frozenset(
     {
         "AfmoeForCausalLM",
         "AXK1ForCausalLM",
+        "Cohere2MoeForCausalLM",
         "DeepseekV2ForCausalLM",
         "DeepseekV32ForCausalLM",
         "DeepseekV3ForCausalLM",

@@ -64,7 +64,8 @@ class Dequantized(Decoded):
     block: list[int]  # Along each dimension, how many codes share a scale. The last may be short.
 
     def __getitem__(self, index: Any) -> Tensor:
-        values, scales = self.codes[...].float(), self.scales[...]
+        values: Tensor = self.codes[...].float()
+        scales = self.scales[...]
         if self.scales.get_dtype() in _EXPONENT_SCALES:
             scales = scales.view(torch.float8_e8m0fnu)
         scales = scales.float().reshape(_grid(self.shape, self.block))

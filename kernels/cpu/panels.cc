@@ -24,7 +24,7 @@ static_assert(2 * hn::MaxLanes(Floats()) <= kMaxPanelWidth, "a panel is two vect
 // Two sums a row, and a few more vectors, must fit in the registers.
 constexpr int kMostRows = HWY_TARGET <= HWY_AVX3 ? 12 : 6;
 // Up to this many rows, 4-bit codes are widened in registers. More rows share them through L1.
-constexpr int kFewRows = 4;
+constexpr int kFewRows = 6;
 
 // Asks for the weights ahead, evenly over all the passes that the rows make through these panels,
 // so that memory is never idle. Prefetching past the matrix is harmless.

@@ -1,6 +1,7 @@
 add_library(expertd_base host_limits.cc output_file.cc text.cc)
 target_include_directories(expertd_base PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(expertd_base PUBLIC absl::inlined_vector absl::status absl::statusor absl::strings)
+target_link_libraries(expertd_base
+  PUBLIC absl::cord absl::inlined_vector absl::status absl::statusor absl::strings)
 
 add_library(expertd_program program.cc stderr_relay.cc)
 target_link_libraries(expertd_program

@@ -32,10 +32,15 @@ SUITES: dict[str, Cases] = {
 }
 
 
-def load(command: list[str]) -> list[dict[str, str]]:
+def load(command: list[str], calls_may_fail: bool = False) -> list[dict[str, str]]:
     with tempfile.NamedTemporaryFile("r") as table:
-        subprocess.run([*command, f"--csv={table.name}"], check=True, stdout=subprocess.DEVNULL)
-        return list(csv.DictReader(table))
+        run = subprocess.run(
+            [*command, f"--csv={table.name}"], stdout=subprocess.DEVNULL, check=False
+        )
+        rows = list(csv.DictReader(table))
+    if not (rows and calls_may_fail):
+        run.check_returncode()
+    return rows
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 add_library(expertd_client
-  call.cc client.cc cuda/cuda_caller.cc cuda/driver.cc cuda/relay.cc pieces.cc
-  servers/description.cc servers/directory.cc servers/loop.cc servers/peer.cc
+  call.cc client.cc cuda/cuda_caller.cc cuda/driver.cc cuda/relay.cc
+  overload/call_limit.cc overload/throttle.cc pieces.cc
+  servers/description.cc servers/directory.cc servers/link.cc servers/loop.cc servers/peer.cc
   servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
 target_include_directories(expertd_client
   PUBLIC include ${PROJECT_SOURCE_DIR}/net/include ${PROJECT_SOURCE_DIR}/tensor/include)

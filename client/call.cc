@@ -1,29 +1,32 @@
 #include "client/call.h"
 
 #include <algorithm>
+#include <functional>
 #include <random>
 #include <utility>
 
+#include "base/pushback.h"
 #include "base/status.h"
 
 namespace expertd {
 namespace {
 
-constexpr auto kLongestBackoff = std::chrono::milliseconds(64);
 // A call that no server can take stops waiting for one this long before its deadline.
 constexpr auto kTimeToReportRefusal = 8 * kLongestBackoff;
 
-// From 1 ms, doubling up to the longest, less up to half so that callers spread out.
-Clock::duration Backoff(int failures) {
-  thread_local std::minstd_rand random(std::random_device{}());
-  const std::chrono::microseconds doubled(std::int64_t{1000} << std::min(failures, 20));
-  const auto most = std::min<std::chrono::microseconds>(doubled, kLongestBackoff).count();
-  return std::chrono::microseconds(std::uniform_int_distribution(most / 2, most)(random));
+std::uint64_t NewCallId() {
+  thread_local std::mt19937_64 random(std::uint64_t{std::random_device()()} << 32 |
+                                      std::random_device()());
+  return random() | 1;  // 0 means none.
 }
 
 std::uint64_t NewRequestId() {
   static std::atomic<std::uint64_t> last = 0;
   return ++last;
+}
+
+double SecondsAtServer(const Reply& reply) {
+  return reply.header.queue_seconds() + reply.header.compute_seconds();
 }
 
 // Unlike devices can break a near tie differently, and the sum would have an expert too many or too
@@ -68,6 +71,8 @@ class Call::BufferAccess {
 Call::Call(std::shared_ptr<Directory> directory, Pieces pieces)
     : directory_(std::move(directory)),
       pieces_(std::move(pieces)),
+      throttle_(directory_->ThrottleFor(pieces_.tokens())),
+      id_(NewCallId()),
       deadline_(After(start_, directory_->options().timeout)),
       demand_(
           ClientLoop().Need(static_cast<int>(std::min<std::int64_t>(pieces_.count(), kStripes)))) {
@@ -77,18 +82,36 @@ Call::Call(std::shared_ptr<Directory> directory, Pieces pieces)
 
 std::shared_ptr<Call> Call::Start(std::shared_ptr<Directory> directory, Pieces pieces) {
   auto call = std::make_shared<Call>(std::move(directory), std::move(pieces));
-  if (call->pieces_.count() == 1) {
-    call->Try({});
+  if (const auto flight = call->throttle_.TryStart(call->deadline_)) {
+    call->Proceed(flight);
   } else {
-    call->StartPieces();
+    call->throttle_.Enqueue(call->deadline_, std::bind_front(&Call::Proceed, call));
   }
   return call;
+}
+
+void Call::Proceed(const std::optional<Throttle::Flight>& flight) {
+  if (!flight) {
+    return End(absl::DeadlineExceededError(
+        absl::StrCat("the servers are overloaded: the call was not sent, since it would have no "
+                     "answer within ",
+                     directory_->options().timeout.count(), " ms")));
+  }
+  MutexLock lock(mutex_);
+  if (end_.has_value()) {
+    lock.Unlock();
+    return throttle_.Finish(*flight, CallLimit::End::kOther);
+  }
+  flight_ = flight;
+  lock.Unlock();
+  if (pieces_.count() == 1) return Try({});
+  StartPieces();
 }
 
 // A piece is copied only when a connection is free to take it.
 void Call::StartPieces() {
   MutexLock lock(mutex_);
-  while (!end_.has_value() && !free_stripes_.empty() &&
+  while (!end_.has_value() && refused_.empty() && !free_stripes_.empty() &&
          pieces_started_ <
              std::min(pieces_.count(), pieces_done_ + directory_->window().pieces())) {
     const Task task = {.piece = pieces_started_++, .stripe = free_stripes_.back()};
@@ -99,11 +122,11 @@ void Call::StartPieces() {
   }
 }
 
-void Call::FreeStripe(const Task& task) {
-  if (!task.stripe || !task.first_attempt) return;
+void Call::FreeStripe(Attempt& attempt) {
+  if (!attempt.task.stripe || !attempt.holds_stripe.exchange(false)) return;
   {
     const MutexLock lock(mutex_);
-    free_stripes_.push_back(*task.stripe);
+    free_stripes_.push_back(*attempt.task.stripe);
   }
   StartPieces();
 }
@@ -129,17 +152,21 @@ void Call::Try(Task task) {
   const auto attempt = std::make_shared<Attempt>();
   attempt->task = std::move(task);
   attempt->id = NewRequestId();
+  attempt->holds_stripe = attempt->task.first_attempt;
   attempt->servers = *std::move(servers);
   attempt->replies.resize(shards);
   attempt->replies_due = shards;
   const Pieces::Inputs inputs = pieces_.CopyInputs(attempt->task.piece);
   const bool route_once = MustRouteOnce(pieces_.call(), attempt->servers);
   if (route_once) attempt->unrouted_inputs = inputs;
+  std::int64_t bytes = 0;
+  for (const OutgoingTensor& input : inputs) bytes += std::ssize(input.data);
   for (const Directory::Server& server : attempt->servers) {
-    attempt->leases.emplace_back(server.peer, attempt->task.stripe);
+    attempt->leases.emplace_back(server.peer, attempt->task.stripe, bytes);
   }
   {
     const MutexLock lock(mutex_);
+    attempt->task.pauses_before = pauses_;
     attempts_.insert(attempt);
   }
   const std::size_t sent_now = route_once ? 1 : shards;
@@ -151,13 +178,16 @@ void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
   const bool routes_wanted = pieces_.call().routes_used || attempt->unrouted_inputs;
   const grpc::ByteBuffer request = pieces_.EncodeRequest(
       inputs, {.id = attempt->id,
+               .call_id = id_,
                .server = *attempt->servers[shard].description,
                .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
                .to_be_summed = attempt->servers.size() > 1,
                .return_routing = shard == 0 && routes_wanted});
   std::function<void()> on_sent = [] {};
   if (shard == 0 && attempt->task.stripe) {
-    on_sent = [self = shared_from_this(), task = attempt->task] { self->FreeStripe(task); };
+    on_sent = [self = shared_from_this(), weak = std::weak_ptr(attempt)] {
+      if (const auto sent = weak.lock()) self->FreeStripe(*sent);
+    };
   }
   attempt->leases[shard].stream().Send(
       attempt->id, request, std::move(on_sent),
@@ -177,6 +207,7 @@ void Call::SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces:
 void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                    absl::StatusOr<Reply> reply) {
   const absl::Status status = reply.status();
+  if (reply.ok()) attempt->leases[shard].RecordReply(SecondsAtServer(*reply));
   MutexLock lock(mutex_);
   if (!attempts_.contains(attempt)) return;
   if (reply.ok()) attempt->replies[shard] = *std::move(reply);
@@ -188,27 +219,32 @@ void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
     if (shard == 0 && unrouted) SendWithRoutes(attempt, *unrouted);
     return;
   }
-  if (status.ok()) return Deliver(*attempt);
+  if (status.ok()) {
+    FreeStripe(*attempt);
+    return Deliver(*attempt);
+  }
   if (absl::IsFailedPrecondition(status)) attempt->leases[shard].peer().Forget();
   for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
   Task task = attempt->task;
   task.first_attempt = false;
   task.failed_on = &attempt->leases[shard].peer();
   OnFailed(std::move(task), status);
+  FreeStripe(*attempt);  // gRPC can hold on to a write that a silent connection will never take.
 }
 
 void Call::Deliver(const Attempt& attempt) {
+  CheckDeadline();
   const BufferAccess access(*this);
   if (!access) return;
   const absl::Status status = pieces_.DecodeReplies(attempt.task.piece, attempt.replies);
   if (!status.ok()) return End(status);
   const v1::ForwardResponse& slowest =
-      std::ranges::max_element(attempt.replies, {}, [](const Reply& reply) {
-        return reply.header.queue_seconds() + reply.header.compute_seconds();
-      })->header;
+      std::ranges::max_element(attempt.replies, {}, SecondsAtServer)->header;
+  directory_->retry_budget().RecordAnswer();
   if (attempt.task.stripe) directory_->window().RecordBatch(slowest.compute_seconds());
   {
     const MutexLock lock(mutex_);
+    pauses_since_answer_ = 0;
     stats_.queue_seconds = slowest.queue_seconds();
     stats_.compute_seconds = slowest.compute_seconds();
     stats_.batch_tokens = std::max(stats_.batch_tokens, slowest.batch_tokens());
@@ -229,13 +265,14 @@ void Call::OnUnplaced(Task task, const absl::Status& status) {
 }
 
 void Call::OnFailed(Task task, const absl::Status& status) {
+  const absl::Status cause = About(task.failed_on->address().Text(), status);
+  if (const auto pushback = PushbackOf(status)) return OnRefused(std::move(task), cause, *pushback);
   const bool device_error = absl::IsInternal(status);
   // The server is not the one described. After a restart, a new description puts that right.
   const bool other_server = absl::IsFailedPrecondition(status);
   if (!device_error && !other_server && !absl::IsUnavailable(status)) {
     return End(pieces_.Locate(task.piece, status));
   }
-  const absl::Status cause = About(task.failed_on->address().Text(), status);
   // A request that two devices have failed on may be what breaks them.
   const bool second_time =
       (device_error && !task.device_error.ok()) || (other_server && task.met_other_server);
@@ -259,6 +296,47 @@ void Call::Retry(Task task, const absl::Status& cause) {
                     delay);
 }
 
+void Call::OnRefused(Task task, const absl::Status& cause, Clock::duration pushback) {
+  MutexLock lock(mutex_);
+  if (refused_.empty() && task.pauses_before < pauses_) {  // That pause was for this piece too.
+    ++stats_.retries;
+    lock.Unlock();
+    return Try(std::move(task));
+  }
+  last_failure_ = cause;
+  refused_.push_back(task);
+  if (refused_.size() > 1) return;
+  const int earlier_pauses = pauses_since_answer_++;
+  lock.Unlock();
+  if (!directory_->options().retry) return End(cause);
+  Clock::duration delay = directory_->retry_budget().BackoffAfter(earlier_pauses);
+  if (earlier_pauses > 0 || !HasOtherServers(task)) delay += pushback;
+  // The call would meet as long a queue again.
+  if (2 * delay > deadline_ - Clock::now()) {
+    return End(absl::DeadlineExceededError(absl::StrCat("no answer would come within ",
+                                                        directory_->options().timeout.count(),
+                                                        " ms: ", cause.message())));
+  }
+  ClientLoop().Post([self = shared_from_this()] { self->Resume(); }, delay);
+}
+
+bool Call::HasOtherServers(const Task& task) {
+  const auto servers = ChooseServers(task);
+  return servers.ok() && std::ranges::none_of(*servers, [&](const Directory::Server& server) {
+           return server.peer.get() == task.failed_on;
+         });
+}
+
+void Call::Resume() {
+  MutexLock lock(mutex_);
+  std::vector<Task> tasks = std::exchange(refused_, {});
+  ++pauses_;
+  stats_.retries += static_cast<int>(tasks.size());
+  lock.Unlock();
+  for (Task& task : tasks) Try(std::move(task));
+  StartPieces();
+}
+
 void Call::End(const absl::Status& status) {
   MutexLock lock(mutex_);
   if (end_.has_value()) return;
@@ -277,11 +355,24 @@ void Call::CheckDeadline() {
   End(expired);
 }
 
+CallLimit::End Call::EndForThrottle() const {
+  const absl::Status end = end_.value_or(absl::OkStatus());
+  if (end.ok()) return CallLimit::End::kAnswered;
+  if (!refused_.empty()) return CallLimit::End::kRefused;
+  if (!absl::IsDeadlineExceeded(end)) return CallLimit::End::kOther;
+  if (Clock::now() < deadline_) return CallLimit::End::kRefused;  // A server saw it coming.
+  // A call that waited in vain for a server says nothing of the load.
+  return attempts_.empty() && !last_failure_.ok() ? CallLimit::End::kOther
+                                                  : CallLimit::End::kExpired;
+}
+
 void Call::ConcludeIfIdle() {
   MutexLock lock(mutex_);
   if (done_ || !end_.has_value() || accesses_ > 0) return;
+  if (flight_) throttle_.Finish(*flight_, EndForThrottle());
   const auto abandoned = std::exchange(attempts_, {});
   demand_.reset();
+  stats_.call_id = id_;
   stats_.round_trip_seconds = Seconds(Clock::now() - start_);
   done_ = true;
   lock.Unlock();

@@ -19,7 +19,8 @@ namespace expertd {
 // Thread-safe. The caller's buffers are touched only until it is done.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // A call of one piece is sent from this thread; a larger one from the loop's.
+  // A call of one piece is sent from this thread, unless it is throttled. Others are sent from the
+  // loop's.
   static std::shared_ptr<Call> Start(std::shared_ptr<Directory> directory, Pieces pieces);
 
   Call(std::shared_ptr<Directory> directory, Pieces pieces);
@@ -41,7 +42,8 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Task {
     std::int64_t piece = 0;
     std::optional<int> stripe;
-    bool first_attempt = true;  // It holds its stripe until it has been sent.
+    bool first_attempt = true;
+    int pauses_before = 0;  // The call's, when it was last sent.
     int failures = 0;
     const Peer* failed_on = nullptr;
     bool met_other_server = false;  // Than the one described.
@@ -59,12 +61,14 @@ class Call : public std::enable_shared_from_this<Call> {
     std::deque<Peer::Lease> leases;
     std::vector<Reply> replies;
     std::size_t replies_due = 0;
+    std::atomic<bool> holds_stripe = false;  // A first attempt does, until it is sent or fails.
   };
 
   class BufferAccess;
 
+  void Proceed(const std::optional<Throttle::Flight>& flight);
   void StartPieces();
-  void FreeStripe(const Task& task);
+  void FreeStripe(Attempt& attempt);
   absl::StatusOr<Directory::Servers> ChooseServers(const Task& task);
   void Try(Task task);
   void Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
@@ -76,11 +80,18 @@ class Call : public std::enable_shared_from_this<Call> {
   void OnUnplaced(Task task, const absl::Status& status);
   void OnFailed(Task task, const absl::Status& status);
   void Retry(Task task, const absl::Status& cause);
+  // A busy server has refused a piece. The whole call pauses, or ends if it lacks the time to.
+  void OnRefused(Task task, const absl::Status& cause, Clock::duration pushback);
+  bool HasOtherServers(const Task& task);
+  void Resume();
+  CallLimit::End EndForThrottle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Makes the call done, if it has ended and no thread is using its buffers.
   void ConcludeIfIdle();
 
   const std::shared_ptr<Directory> directory_;
   const Pieces pieces_;
+  Throttle& throttle_;  // The directory's.
+  const std::uint64_t id_;
   const Clock::time_point start_ = Clock::now();
   const Clock::time_point deadline_;
   std::atomic<bool> done_ = false;
@@ -88,6 +99,7 @@ class Call : public std::enable_shared_from_this<Call> {
   Mutex mutex_;
   std::condition_variable concluded_;
   EventLoop::Demand demand_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Throttle::Flight> flight_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
   int accesses_ ABSL_GUARDED_BY(mutex_) = 0;
   std::int64_t pieces_started_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -95,6 +107,9 @@ class Call : public std::enable_shared_from_this<Call> {
   std::vector<int> free_stripes_ ABSL_GUARDED_BY(mutex_);
   Directory::Servers last_servers_ ABSL_GUARDED_BY(mutex_);  // Of the last piece.
   std::set<std::shared_ptr<Attempt>> attempts_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Task> refused_ ABSL_GUARDED_BY(mutex_);  // The call is paused while there are any.
+  int pauses_ ABSL_GUARDED_BY(mutex_) = 0;
+  int pauses_since_answer_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status last_failure_ ABSL_GUARDED_BY(mutex_);
   ForwardStats stats_ ABSL_GUARDED_BY(mutex_);
 };

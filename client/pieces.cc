@@ -24,6 +24,8 @@ constexpr std::int64_t kWholeBytes = 256 << 10;
 constexpr int kPiecesWanted = 2 * kStripes;
 // A larger piece would fall out of the cores' caches, and keep its server waiting for the first.
 constexpr std::int64_t kPieceBytes = 1 << 20;
+// Far above any model's. A message over the limit would end its stream, and other calls with it.
+constexpr std::int64_t kMostColumns = 1 << 18;
 
 std::span<const std::int64_t> Leading(const Shape& shape) {
   return std::span(shape).first(shape.size() - 1);
@@ -39,7 +41,7 @@ absl::Status CheckTensor(const char* name, const View& tensor, const Shape& like
   if (!FromWire(ToWire(tensor.dtype))) {
     return Invalid(name, ": a request cannot carry the dtype ", DTypeText(tensor.dtype));
   }
-  if (tensor.shape.empty() || tensor.shape.back() < 1 || tensor.shape.back() > kMaxMessageBytes) {
+  if (tensor.shape.empty() || tensor.shape.back() < 1 || tensor.shape.back() > kMostColumns) {
     return Invalid(name,
                    ": expected a last dimension that holds one token's values, got the shape ",
                    ShapeText(tensor.shape));
@@ -97,8 +99,12 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call, bool stripes) {
   if (!IsFloat(call.output.dtype)) {
     return Invalid("output_dtype: expected BF16 or F16 or F32, got ", DTypeText(call.output.dtype));
   }
+  int inputs = 1;
   for (const auto& [name, member] : kOptionalInputs) {
-    if (const auto& tensor = call.*member) EXPERTD_RETURN_IF_ERROR(check(name, *tensor));
+    const auto& tensor = call.*member;
+    if (!tensor) continue;
+    EXPERTD_RETURN_IF_ERROR(check(name, *tensor));
+    ++inputs;
   }
   if (call.routes_used) {
     EXPERTD_RETURN_IF_ERROR(check("routes_used.ids", call.routes_used->ids));
@@ -107,7 +113,7 @@ absl::StatusOr<Pieces> Pieces::Of(const ForwardCall& call, bool stripes) {
   Pieces pieces(call);
   pieces.tokens_ = std::ranges::fold_left(Leading(shape), std::int64_t{1}, std::multiplies());
   const std::int64_t bytes =
-      !stripes ? kMaxMessageBytes / 4
+      !stripes ? kMaxMessageBytes / std::max(4, inputs + 1)
                : std::clamp(pieces.tokens_ * widest_row / kPiecesWanted, kWholeBytes, kPieceBytes);
   pieces.tokens_per_piece_ = (bytes + widest_row - 1) / widest_row;
   return pieces;
@@ -173,6 +179,8 @@ grpc::ByteBuffer Pieces::EncodeRequest(const Inputs& inputs, const Envelope& env
   header.set_digest(envelope.server.digest());
   header.set_numerics(envelope.server.numerics());
   header.set_id(envelope.id);
+  // A server with no digest is of 0.1, which refuses fields that it does not know.
+  if (!envelope.server.digest().empty()) header.set_call_id(envelope.call_id);
   header.set_timeout_seconds(envelope.timeout_seconds);
   if (count() > 1) header.set_call_tokens(tokens_);
   return Encode(header, inputs);

@@ -21,6 +21,7 @@ class Pieces {
   // What a request says beside the call's own fields.
   struct Envelope {
     std::uint64_t id = 0;
+    std::uint64_t call_id = 0;
     const v1::DescribeResponse& server;  // What the request assumes of it.
     double timeout_seconds = 0;
     bool to_be_summed = false;  // Whether it goes to several servers, each with some experts.
@@ -31,6 +32,8 @@ class Pieces {
   static absl::StatusOr<Pieces> Of(const ForwardCall& call, bool stripes);
 
   const ForwardCall& call() const { return *call_; }
+
+  std::int64_t tokens() const { return tokens_; }
 
   // At least one, even for no tokens.
   std::int64_t count() const;

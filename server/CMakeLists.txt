@@ -1,12 +1,15 @@
-add_library(expertd_engine engine/batcher.cc engine/buffer_pool.cc engine/engine.cc engine/policy.cc)
-target_link_libraries(expertd_engine PUBLIC expertd_backend)
+add_library(expertd_engine
+  engine/batch_times.cc engine/batcher.cc engine/buffer_pool.cc engine/engine.cc
+  engine/load_shedder.cc engine/policy.cc)
+target_link_libraries(expertd_engine PUBLIC expertd_backend PRIVATE absl::str_format)
 
-add_library(expertd_metrics metrics/expert_loads.cc metrics/exposer.cc metrics/metrics.cc)
+add_library(expertd_metrics
+  metrics/expert_loads.cc metrics/exposer.cc metrics/metrics.cc metrics/slow_call_log.cc)
 target_link_libraries(expertd_metrics
   PUBLIC expertd_engine expertd_net prometheus-cpp::core
   PRIVATE spdlog::spdlog)
 
-add_library(expertd_call call/admission.cc call/validation.cc)
+add_library(expertd_call call/admission.cc call/unread_replies.cc call/validation.cc)
 target_link_libraries(expertd_call PUBLIC expertd_engine)
 
 add_library(expertd_rpc

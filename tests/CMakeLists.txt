@@ -37,12 +37,14 @@ add_tests(expertd_engine_tests
   server/batcher_test.cc
   server/buffer_pool_test.cc
   server/engine_test.cc
+  server/load_shedder_test.cc
   server/policy_test.cc
   server/simulation.cc
   server/simulation_test.cc)
 target_link_libraries(expertd_engine_tests PRIVATE expertd_engine)
 
 add_tests(expertd_service_tests
+  client/call_limit_test.cc
   client/failures_test.cc
   client/round_trip_test.cc
   client/several_servers_test.cc

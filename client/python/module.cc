@@ -43,7 +43,7 @@ class NativeCall {
     ForwardStats stats;
     Run([&] { return call_->Wait(&stats); });
     return nb::make_tuple(stats.round_trip_seconds, stats.queue_seconds, stats.compute_seconds,
-                          stats.batch_tokens, stats.retries);
+                          stats.batch_tokens, stats.retries, stats.call_id);
   }
 
  private:

@@ -34,7 +34,9 @@ Directory::Directory(ClientOptions options, PinnedWeights pinned, std::shared_pt
       roster_(std::move(roster)),
       latest_settling_(Clock::now() + TimeToSettle(options_)),
       seed_(std::random_device()()),
-      pinned_(std::move(pinned)) {}
+      pinned_(std::move(pinned)) {
+  for (auto& throttle : throttles_) throttle = std::make_shared<Throttle>();
+}
 
 void Directory::Look() {
   const std::int64_t changes = roster_->changes();

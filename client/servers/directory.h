@@ -9,6 +9,9 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "base/size_band.h"
+#include "client/overload/backoff.h"
+#include "client/overload/throttle.h"
 #include "client/servers/pinned_weights.h"
 #include "client/servers/placement.h"
 #include "client/servers/roster.h"
@@ -34,6 +37,8 @@ class Directory {
 
   const ClientOptions& options() const { return options_; }
   Window& window() { return window_; }
+  RetryBudget& retry_budget() { return retry_budget_; }
+  Throttle& ThrottleFor(std::int64_t tokens) { return *throttles_[SizeBandOf(tokens)]; }
 
   // It never waits. Of a shard's replicas it takes the one in `earlier` if it can, and `avoid`
   // last.
@@ -78,6 +83,8 @@ class Directory {
   const Clock::time_point latest_settling_;
   const std::size_t seed_;
   Window window_;
+  RetryBudget retry_budget_;
+  PerSizeBand<std::shared_ptr<Throttle>> throttles_;
 
   Mutex mutex_;
   // No server is used until all have had the time to answer, so that the quickest does not decide

@@ -1,8 +1,8 @@
 #include "client/servers/peer.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/match.h"
 #include "base/status.h"
@@ -14,6 +14,15 @@ namespace {
 
 constexpr auto kTimeBetweenAttempts = std::chrono::milliseconds(100);
 constexpr auto kDescribeTimeout = std::chrono::seconds(10);
+constexpr auto kTimeBetweenProbes = std::chrono::milliseconds(250);
+constexpr double kLeastSilenceSeconds = 2;
+constexpr double kMostSilenceSeconds = 20;
+
+void AbortAll(std::span<const std::shared_ptr<Link>> links, const absl::Status& status) {
+  for (const auto& link : links) {
+    if (link) link->Abort(status);
+  }
+}
 
 // Whether a HealthCheckResponse is status: SERVING. The generated class would clash with that of a
 // program that has its own.
@@ -49,11 +58,7 @@ Peer::Peer(Address address, Options options)
       options_(std::move(options)),
       channel_(NewChannel(/*watched=*/true)) {}
 
-Peer::~Peer() {
-  for (const Link& link : links_) {
-    if (link.stream) link.stream->Abort(absl::CancelledError());
-  }
-}
+Peer::~Peer() { AbortAll(links_, absl::CancelledError()); }
 
 std::shared_ptr<Peer> Peer::Connect(const Address& address, Options options) {
   std::shared_ptr<Peer> peer(new Peer(address, std::move(options)));
@@ -130,21 +135,17 @@ void Peer::ReadWatch(const std::shared_ptr<Watch>& watch) {
 
 void Peer::OnWatchEnded(const absl::Status& status) {
   const absl::Status down = absl::UnavailableError(WhyDown(status));
-  std::vector<std::shared_ptr<Stream>> cut;
+  Links dropped;
   {
     const MutexLock lock(mutex_);
     if (closed_) return;
-    // A server that has drained ends the watch with OK. Its last replies may still be on their way.
-    const bool drained = status.ok();
     serving_.reset();
     ++question_;
     SetState({.status = down, .current = true});
-    for (Link& link : links_) {
-      if (link.stream && !drained) cut.push_back(link.stream);
-      link = {.load = link.load};
-    }
+    dropped.swap(links_);
   }
-  for (const auto& stream : cut) stream->Abort(down);
+  // A server that has drained ends the watch with OK. Its last replies may still be on their way.
+  if (!status.ok()) AbortAll(dropped, down);
   ClientLoop().Post([self = shared_from_this()] { self->StartWatch(); }, kTimeBetweenAttempts);
 }
 
@@ -157,7 +158,7 @@ void Peer::Forget() {
   const MutexLock lock(mutex_);
   if (!serving_.has_value() || !state_.description) return;  // A new description is on its way.
   SetState({.status = absl::UnavailableError("the server has changed"), .reached = true});
-  for (Link& link : links_) link = {.load = link.load};
+  links_ = {};
   Describe();
 }
 
@@ -188,26 +189,62 @@ void Peer::Describe() {
       ->Finish(&exchange->description, &exchange->status, ClientLoop().Tag(on_answer));
 }
 
-Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe) : peer_(std::move(peer)) {
-  const MutexLock lock(peer_->mutex_);
-  auto& links = peer_->links_;
-  link_ = stripe ? 1 + *stripe : std::ranges::min_element(links, {}, &Link::load) - links.begin();
-  Link& link = links.at(link_);
-  if (!link.channel) link.channel = link_ == 0 ? peer_->channel_ : peer_->NewChannel(false);
-  if (!peer_->options_.streams) {
-    stream_ = Stream::Open(link.channel, /*single=*/true);
-  } else {
-    if (!link.stream || link.stream->ended()) link.stream = Stream::Open(link.channel, false);
-    stream_ = link.stream;
+void Peer::ScheduleProbes() {
+  if (std::exchange(probes_are_scheduled_, true)) return;
+  const auto probe = [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->ProbeLinks();
+  };
+  ClientLoop().Post(probe, kTimeBetweenProbes);
+}
+
+void Peer::ProbeLinks() {
+  // On a slow network, a probe waits behind the requests, and its answer behind their replies.
+  const double time_to_clear = 2 * static_cast<double>(bytes_in_flight_) / bytes_per_second_;
+  const double patience = std::min(kLeastSilenceSeconds + time_to_clear, kMostSilenceSeconds);
+  Links silent;
+  {
+    const MutexLock lock(mutex_);
+    probes_are_scheduled_ = false;
+    for (std::size_t i = 1; i < links_.size(); ++i) {
+      const auto silence = links_[i] ? links_[i]->Probe(Clock::now()) : std::nullopt;
+      if (!silence) continue;
+      ScheduleProbes();
+      if (Seconds(*silence) < patience) continue;
+      silent[i].swap(links_[i]);
+      bytes_per_second_ = kSlowestBytesPerSecond;  // In case the network has only become slow.
+    }
   }
-  ++link.load;
+  AbortAll(silent, absl::UnavailableError("a connection to the server fell silent"));
+}
+
+Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe,
+                   std::int64_t request_bytes)
+    : peer_(std::move(peer)), bytes_(request_bytes) {
+  const MutexLock lock(peer_->mutex_);
+  Links& links = peer_->links_;
+  const auto requests = [](const auto& link) { return link ? link->requests() : 0; };
+  const auto link =
+      stripe ? links.begin() + 1 + *stripe : std::ranges::min_element(links, {}, requests);
+  const bool watched = link == links.begin();
+  if (!*link) *link = std::make_shared<Link>(watched ? peer_->channel_ : peer_->NewChannel(false));
+  if (!watched) peer_->ScheduleProbes();
+  link_ = *link;
+  stream_ = link_->AddRequest(/*single=*/!peer_->options_.streams);
   ++peer_->load_;
+  peer_->bytes_in_flight_ += bytes_;
 }
 
 Peer::Lease::~Lease() {
-  const MutexLock lock(peer_->mutex_);
-  --peer_->links_.at(link_).load;
+  link_->RemoveRequest();
   --peer_->load_;
+  peer_->bytes_in_flight_ -= bytes_;
+}
+
+void Peer::Lease::RecordReply(double server_seconds) const {
+  const Clock::time_point now = Clock::now();
+  link_->RecordReply(now);
+  const double seconds = Seconds(now - start_) - server_seconds;
+  if (seconds > 0 && bytes_ > 0) peer_->bytes_per_second_ = static_cast<double>(bytes_) / seconds;
 }
 
 }  // namespace expertd

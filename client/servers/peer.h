@@ -13,8 +13,8 @@
 
 #include "base/mutex.h"
 #include "client/servers/description.h"
+#include "client/servers/link.h"
 #include "client/servers/loop.h"
-#include "client/servers/stream.h"
 #include "net/address.h"
 
 namespace expertd {
@@ -40,7 +40,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // A request's place on a stream. It counts as load for as long as it lives.
   class Lease {
    public:
-    Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe);
+    Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe, std::int64_t request_bytes);
     ~Lease();
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
@@ -48,9 +48,14 @@ class Peer : public std::enable_shared_from_this<Peer> {
     Peer& peer() const { return *peer_; }
     Stream& stream() const { return *stream_; }
 
+    // Measures the link's speed. `server_seconds` are those that the request spent at the server.
+    void RecordReply(double server_seconds) const;
+
    private:
     std::shared_ptr<Peer> peer_;
-    std::size_t link_;
+    std::int64_t bytes_;
+    Clock::time_point start_ = Clock::now();
+    std::shared_ptr<Link> link_;
     std::shared_ptr<Stream> stream_;
   };
 
@@ -73,12 +78,12 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void Forget();
 
  private:
-  struct Link {
-    std::shared_ptr<grpc::Channel> channel;
-    std::shared_ptr<Stream> stream;
-    int load = 0;
-  };
   struct Watch;
+  // Null where there is no connection yet.
+  using Links = std::array<std::shared_ptr<Link>, 1 + kStripes>;
+
+  // Assumed until a reply has been timed.
+  static constexpr double kSlowestBytesPerSecond = 64e3;
 
   Peer(Address address, Options options);
 
@@ -86,6 +91,9 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void StartWatch();
   void ReadWatch(const std::shared_ptr<Watch>& watch);
   void OnWatchEnded(const absl::Status& status);
+  void ScheduleProbes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Cuts the links that have fallen silent. The watch would notice only if the first did.
+  void ProbeLinks();
   void Describe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetState(State state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -93,6 +101,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const Options options_;
   const std::shared_ptr<grpc::Channel> channel_;  // Of the watch, and of the first link.
   std::atomic<int> load_ = 0;
+  std::atomic<std::int64_t> bytes_in_flight_ = 0;
+  std::atomic<double> bytes_per_second_ = kSlowestBytesPerSecond;  // Of the last request.
 
   mutable Mutex mutex_;
   State state_ ABSL_GUARDED_BY(mutex_);
@@ -102,7 +112,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::weak_ptr<Watch> watch_ ABSL_GUARDED_BY(mutex_);
   // The first is kept free of pieces, so that small calls do not queue behind them.
-  std::array<Link, 1 + kStripes> links_ ABSL_GUARDED_BY(mutex_);
+  Links links_ ABSL_GUARDED_BY(mutex_);
+  bool probes_are_scheduled_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace expertd

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "base/pushback.h"
 #include "net/grpc_status.h"
 
 namespace expertd {
@@ -15,6 +16,23 @@ absl::Status StatusOfUnanswered(const absl::Status& end) {
       absl::IsResourceExhausted(end) && absl::StrContains(end.message(), "RST_STREAM");
   if (!end.ok() && !absl::IsCancelled(end) && !reset) return end;
   return absl::UnavailableError("the server closed the stream");
+}
+
+// How a call has ended, with the pushback in its trailers if there is one.
+absl::Status FinalStatus(const grpc::Status& end, const grpc::ClientContext& context) {
+  absl::Status status = StatusOfUnanswered(FromGrpc(end));
+  const auto& trailers = context.GetServerTrailingMetadata();
+  if (const auto found = trailers.find(kPushbackKey); found != trailers.end()) {
+    status.SetPayload(kPushbackKey,
+                      absl::Cord(std::string(found->second.begin(), found->second.end())));
+  }
+  return status;
+}
+
+absl::Status StatusOf(const v1::ForwardResponse& failed) {
+  const absl::Status status(static_cast<absl::StatusCode>(failed.code()), failed.error());
+  if (!failed.has_retry_pushback_ms()) return status;
+  return WithPushback(status, std::chrono::milliseconds(failed.retry_pushback_ms()));
 }
 
 }  // namespace
@@ -108,7 +126,7 @@ void Stream::Read() {
   call_->Read(&message_, ClientLoop().Tag([this, self = shared_from_this()](bool ok) {
     if (ok) return OnRead();
     call_->Finish(&final_status_, ClientLoop().Tag([this, self](bool) {
-      Abort(StatusOfUnanswered(FromGrpc(final_status_)));
+      Abort(FinalStatus(final_status_, context_));
     }));
   }));
 }
@@ -127,7 +145,7 @@ void Stream::OnRead() {
   ReadIfDue();  // First, so that another thread can take the next reply while this one is copied.
   if (!on_reply) return;
   if (header.code() == 0) return on_reply(Reply{std::move(header), *std::move(payloads)});
-  on_reply(absl::Status(static_cast<absl::StatusCode>(header.code()), header.error()));
+  on_reply(StatusOf(header));
 }
 
 }  // namespace expertd

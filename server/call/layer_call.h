@@ -38,6 +38,7 @@ struct LayerCall {
   bool allow_partial = false;
   double timeout_seconds = 0;
   std::int64_t call_tokens = 0;
+  std::uint64_t call_id = 0;
 };
 
 struct CallInput {

@@ -171,7 +171,9 @@ absl::StatusOr<Request> Validate(const LayerCall& call, const ServedModel& model
   if (!(call.timeout_seconds >= 0)) {
     return Invalid("timeout_seconds: expected 0 or more, got ", call.timeout_seconds);
   }
-  Request request = {.kind = {.routed_only = call.routed_only}, .call_tokens = call.call_tokens};
+  Request request = {.kind = {.routed_only = call.routed_only},
+                     .call_tokens = call.call_tokens,
+                     .call_id = call.call_id};
   EXPERTD_ASSIGN_OR_RETURN(request.kind.layer, CheckLayer(call, model));
   EXPERTD_ASSIGN_OR_RETURN(request.kind.given, WhatIsGiven(call));
   EXPERTD_RETURN_IF_ERROR(CheckForm(request.kind, model));

@@ -10,17 +10,24 @@ namespace {
 // After this many large batches with no small request between, small callers count as gone.
 constexpr int kQuietBatches = 8;
 
-bool IsLarge(const Request& request) {
-  return request.whole.tokens > Batcher::kMaxSmallTokens ||
-         request.call_tokens > Batcher::kMaxSmallTokens;
-}
+// Far above any real call. It keeps sums of time from overflowing on a caller's word.
+constexpr std::int64_t kMostTokensForeseen = 1 << 24;
 
-absl::Status CheckStillWanted(const Request& request, Clock::time_point now) {
+bool IsLarge(const Request& request) { return request.tokens_of_call() > Batcher::kMaxSmallTokens; }
+
+std::int64_t SlotsOf(const Batch& batch) { return std::int64_t{batch.tokens()} * batch.kind.top_k; }
+
+absl::Status CheckStillWanted(const Job& job, Clock::time_point now, Clock::time_point batch_end) {
+  const Request& request = job.request;
   if (now >= request.deadline) {
     return absl::DeadlineExceededError("the deadline passed in the queue");
   }
   if (request.cancelled != nullptr && *request.cancelled) {
     return absl::CancelledError("the caller cancelled the request");
+  }
+  if (batch_end > request.deadline && !job.runs_even_if_late) {
+    return absl::DeadlineExceededError(
+        "the server is overloaded: the call's batch would end after its deadline");
   }
   return absl::OkStatus();
 }
@@ -41,6 +48,25 @@ Batcher::Batcher(Options options)
       large_(options_.layers.size()),
       small_traffic_(static_cast<int>(options_.layers.size())) {}
 
+Batcher::Forecast Batcher::Foresee(const Request& request, Clock::time_point now) const {
+  const bool large = IsLarge(request);
+  const SizeClass& own = large ? large_ : small_;
+  const SizeClass& other = large ? small_ : large_;
+  const Queue& queue = own.queues[PlaceOf(request.kind.layer)];
+  const std::int64_t tokens = std::min(request.tokens_of_call(), kMostTokensForeseen);
+  const Clock::duration run = std::max(
+      TimeFor(queue.slots + tokens * request.kind.top_k) - queue.time, Clock::duration::zero());
+  const Clock::duration running = std::max(busy_until_, now) - now;
+  // The two size classes have the device by turns.
+  const Clock::duration of_other_class = std::min(other.time, own.time + run);
+
+  const auto bands = std::ranges::count_if(band_costs_, [](auto cost) { return cost.count() > 0; });
+  const Clock::duration band_cost = band_costs_[SizeBandOf(tokens)];
+  return {.wait = running + own.time + of_other_class,
+          .run = run,
+          .band_is_underserved = 2 * bands * band_cost < own.time + other.time};
+}
+
 void Batcher::Add(Job job, Clock::time_point now) {
   const int place = PlaceOf(job.request.kind.layer);
   const bool large = IsLarge(job.request);
@@ -53,7 +79,7 @@ void Batcher::Add(Job job, Clock::time_point now) {
   job.waiting_since = job.timed_until = now;
   SetTokensLeft(job, job.request.whole.tokens, size_class, queue);
   // At an idle device, a first piece waits for the others. A whole call or a full batch ends that.
-  if (empty() && leaving_.empty()) ready_at_ = now + pieces_batch_time_ / 2;
+  if (idle()) ready_at_ = now + pieces_batch_time_ / 2;
   if (queue.tokens >= job.request.call_tokens || size_class.full_queues > 0) ready_at_ = {};
   if (queue.jobs.empty()) size_class.waiting_since[place] = now;
   queue.jobs.push_back(std::move(job));
@@ -75,6 +101,9 @@ Work Batcher::Take(Clock::time_point now, std::vector<Job>& ended) {
       Fill(work, small_, place, ended);  // They would wait for this batch anyway.
     }
   }
+  work.foreseen_time = batch_times_.Predict(SlotsOf(work.batch));
+  time_taken_ += work.foreseen_time;
+  busy_until_ = std::max(busy_until_, now) + work.foreseen_time;
   return work;
 }
 
@@ -83,6 +112,9 @@ void Batcher::Complete(Work work, Clock::time_point now, std::vector<Job>& ended
   // A batch that was taken early had the device only once the one before it was done.
   const Clock::duration time = now - std::max(work.started, last_completed_);
   last_completed_ = now;
+  time_taken_ -= work.foreseen_time;
+  busy_until_ = now + time_taken_;
+  batch_times_.Record(SlotsOf(work.batch), time, now);
   const int place = PlaceOf(work.batch.kind.layer);
   if (work.jobs.front()->request.call_tokens > 0) pieces_batch_time_ = time;
   if (IsLarge(work.jobs.front()->request)) {
@@ -108,6 +140,7 @@ void Batcher::Clear(std::vector<Job>& ended) {
     }
     *size_class = SizeClass(options_.layers.size());
   }
+  band_costs_ = {};
 }
 
 int Batcher::PlaceOf(int layer) const {
@@ -117,6 +150,12 @@ int Batcher::PlaceOf(int layer) const {
 
 bool Batcher::LargeGoNext() const {
   return large_.jobs > 0 && (small_.jobs == 0 || large_held_for_ > large_batch_time_);
+}
+
+Clock::duration Batcher::TimeFor(std::int64_t slots) const {
+  const int full = options_.budget.slots;
+  const Clock::duration of_rest = batch_times_.Predict(slots % full);
+  return slots < full ? of_rest : of_rest + slots / full * batch_times_.Predict(full);
 }
 
 void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended) {
@@ -130,7 +169,12 @@ void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job
   for (JobRef next = queue.jobs.begin(); room > 0 && next != queue.jobs.end();) {
     const JobRef job = next++;
     const Request& request = job->request;
-    job->outcome.status = CheckStillWanted(request, work.started);
+    // Each job that is dropped shortens the batch for those behind it.
+    const std::int64_t slots_so_far = std::int64_t{limit - room} * work.batch.kind.top_k;
+    const Clock::duration batch_time = batch_times_.Predict(
+        std::min<std::int64_t>(slots_so_far + queue.slots, options_.budget.slots));
+    job->outcome.status =
+        CheckStillWanted(*job, work.started, std::max(busy_until_, work.started) + batch_time);
     const bool wanted = job->outcome.status.ok();
     const int tokens = std::min(job->tokens_left, limit);
     if (wanted && (request.kind != work.batch.kind || tokens > room)) continue;
@@ -157,7 +201,7 @@ void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job
       queue.jobs.empty() ? kNoneWaiting : queue.jobs.front().waiting_since;
 }
 
-void Batcher::SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue) const {
+void Batcher::SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue) {
   const auto is_full = [&] {
     return queue.tokens >= options_.budget.tokens || queue.slots >= options_.budget.slots;
   };
@@ -166,6 +210,11 @@ void Batcher::SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& 
   queue.tokens += change;
   queue.slots += change * job.request.kind.top_k;
   if (is_full()) ++size_class.full_queues;
+
+  const Clock::duration time = TimeFor(queue.slots);
+  size_class.time += time - std::exchange(queue.time, time);
+  const Clock::duration cost = tokens == 0 ? Clock::duration::zero() : time / queue.tokens * tokens;
+  band_costs_[SizeBandOf(job.request.tokens_of_call())] += cost - std::exchange(job.cost, cost);
 }
 
 void Batcher::EndIfIdle(JobRef job, std::vector<Job>& ended) {

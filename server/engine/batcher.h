@@ -5,7 +5,9 @@
 #include <list>
 #include <vector>
 
+#include "base/size_band.h"
 #include "kernels/batch.h"
+#include "server/engine/batch_times.h"
 #include "server/engine/policy.h"
 #include "server/engine/request.h"
 
@@ -15,10 +17,12 @@ struct Job {
   Request request;
   Done done;
   Outcome outcome;
+  bool runs_even_if_late = false;  // Provided that it starts before its deadline.
 
   // The rest is the batcher's.
   int tokens_left = 0;  // Still to be taken.
   int segments_running = 0;
+  Clock::duration cost = {};  // Its part of the time foreseen for its queue.
   Clock::time_point waiting_since;
   Clock::time_point timed_until;  // The outcome's times cover the job's life up to here.
 };
@@ -26,6 +30,7 @@ struct Job {
 struct Work {
   Batch batch;
   Clock::time_point started;
+  Clock::duration foreseen_time = {};
   std::vector<std::list<Job>::iterator> jobs;  // Behind each segment. The batcher owns them.
 };
 
@@ -47,11 +52,22 @@ class Batcher {
     Policy policy = Policy::kConvoy;
   };
 
+  // What a call would meet if it were added now.
+  struct Forecast {
+    Clock::duration wait = {};  // The device's time for other calls, until this one is done.
+    Clock::duration run = {};   // The time that it adds.
+    // Whether calls of its size have well under an even share of the work that waits.
+    bool band_is_underserved = false;
+  };
+
   explicit Batcher(Options options);
   Batcher(Batcher&&) = default;  // Not copyable: outstanding work points into it.
 
   // Whether nothing is left to take. Work may still be outstanding.
   bool empty() const { return waiting() == 0; }
+
+  // Whether nothing waits or runs.
+  bool idle() const { return empty() && leaving_.empty(); }
 
   // The number of requests with tokens not yet taken.
   int waiting() const { return small_.jobs + large_.jobs; }
@@ -67,11 +83,12 @@ class Batcher {
   // half a batch's time, since each batch is another pass over the weights. Nothing else waits.
   Clock::time_point ready_at() const { return ready_at_; }
 
-  // The request must have at least one token, and a layer that is held.
+  // For both, the request must have at least one token, and a layer that is held.
+  Forecast Foresee(const Request& request, Clock::time_point now) const;
   void Add(Job job, Clock::time_point now);
 
-  // The next batch, which is empty only if nothing live waits. Expired and cancelled jobs that it
-  // meets go to `ended`.
+  // The next batch, which is empty only if nothing live waits. Jobs that it meets go to `ended`
+  // if they are cancelled, or if the batch would end after their deadline.
   Work Take(Clock::time_point now, std::vector<Job>& ended);
 
   // Accounts for work that has run. Jobs that are now complete go to `ended`.
@@ -87,6 +104,7 @@ class Batcher {
     std::list<Job> jobs;
     std::int64_t tokens = 0;
     std::int64_t slots = 0;
+    Clock::duration time = {};  // Foreseen for all of it.
   };
 
   // The queues of one size of request, by place in the ring of layers.
@@ -98,18 +116,27 @@ class Batcher {
     std::vector<Clock::time_point> waiting_since;
     int jobs = 0;
     int full_queues = 0;
+    Clock::duration time = {};  // The sum of the queues'.
   };
 
   int PlaceOf(int layer) const;
   bool LargeGoNext() const;
+  // In as many batches as it takes.
+  Clock::duration TimeFor(std::int64_t slots) const;
   void Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended);
-  void SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue) const;
+  void SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue);
   void EndIfIdle(JobRef job, std::vector<Job>& ended);
 
   Options options_;
   SizeClass small_;
   SizeClass large_;
   std::list<Job> leaving_;  // With nothing left to take, until their last segment completes.
+
+  BatchTimes batch_times_;
+  // As foreseen: the time of the outstanding work, and its end.
+  Clock::duration time_taken_ = {};
+  Clock::time_point busy_until_ = Clock::time_point::min();
+  PerSizeBand<Clock::duration> band_costs_ = {};  // Of the jobs that wait.
 
   TrafficMeter small_traffic_;
   int small_expected_for_ = 0;  // In large batches.

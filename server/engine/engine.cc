@@ -71,6 +71,7 @@ class Engine::DeviceLoop {
     {
       const MutexLock lock(engine_.mutex_);
       Work work = engine_.batcher_.Take(Clock::now(), ended_);
+      engine_.shedder_.Observe(ended_, work.started);
       engine_.Publish();
       if (work.batch.segments.empty()) return absl::OkStatus();
       batches_.push_back(work.batch);
@@ -143,13 +144,18 @@ absl::Status Engine::Availability() const {
 }
 
 void Engine::Submit(const Request& request, Done done) {
+  Job job = {.request = request, .done = std::move(done)};
+  Outcome& outcome = job.outcome;
   MutexLock lock(mutex_);
-  if (state_ != State::kServing || request.whole.tokens == 0) {
-    const Outcome outcome = {.status = Availability()};
+  const Clock::time_point now = Clock::now();
+  outcome.status = Availability();
+  const bool has_work = request.whole.tokens > 0;
+  if (outcome.status.ok() && has_work) outcome.status = shedder_.Admit(job, batcher_, now);
+  if (!outcome.status.ok() || !has_work) {
     lock.Unlock();
-    return done(outcome);
+    return job.done(outcome);
   }
-  batcher_.Add({.request = request, .done = std::move(done)}, Clock::now());
+  batcher_.Add(std::move(job), now);
   Publish();
   lock.Unlock();
   work_came_.notify_one();

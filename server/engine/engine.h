@@ -14,6 +14,7 @@
 #include "base/mutex.h"
 #include "kernels/backend.h"
 #include "server/engine/batcher.h"
+#include "server/engine/load_shedder.h"
 #include "server/engine/request.h"
 
 namespace expertd {
@@ -24,8 +25,8 @@ struct BatchReport {
   std::span<const int> rows_of_expert;
 };
 
-// An idle device starts a request at once; batches form from what arrives while it is busy. The
-// engine itself sets no bound on its queues: requests' buffers come from a BufferPool, which does.
+// An idle device starts a request at once; batches form from what arrives while it is busy. Its
+// queues are bounded by the calls' deadlines, and by the BufferPool that their buffers come from.
 class Engine {
  public:
   enum class State : std::uint8_t { kLoading, kServing, kDraining, kLost };
@@ -90,6 +91,7 @@ class Engine {
   // Whether every request that will be accepted has been answered.
   bool finished_ ABSL_GUARDED_BY(mutex_) = true;
   Batcher batcher_ ABSL_GUARDED_BY(mutex_);
+  LoadShedder shedder_ ABSL_GUARDED_BY(mutex_);
   std::deque<Work> running_ ABSL_GUARDED_BY(mutex_);
   std::int64_t batches_done_ ABSL_GUARDED_BY(mutex_) = 0;
   std::jthread device_thread_;

@@ -1,18 +1,17 @@
 #include "server/metrics/metrics.h"
 
 #include <prometheus/text_serializer.h>
-#include <spdlog/spdlog.h>
 
-#include <algorithm>
-#include <limits>
 #include <utility>
+
+#include "base/size_band.h"
 
 namespace expertd {
 namespace {
 
-constexpr auto kReasons =
-    std::to_array<std::string_view>({"queue_full", "loading", "draining", "device_lost", "invalid",
-                                     "too_large", "not_held", "precondition"});
+constexpr auto kReasons = std::to_array<std::string_view>(
+    {"overloaded", "queue_full", "loading", "draining", "device_lost", "invalid", "too_large",
+     "not_held", "precondition"});
 
 // Empty if the server did not refuse the call.
 std::string_view RejectionOf(const CallReport& call) {
@@ -20,6 +19,8 @@ std::string_view RejectionOf(const CallReport& call) {
     case absl::StatusCode::kUnavailable:
       if (call.engine == Engine::State::kServing) return "queue_full";
       return call.engine == Engine::State::kLoading ? "loading" : "draining";
+    case absl::StatusCode::kDeadlineExceeded:
+      return "overloaded";
     case absl::StatusCode::kInternal:
       return "device_lost";
     case absl::StatusCode::kInvalidArgument:
@@ -64,6 +65,9 @@ Metrics::Metrics(const Residency& residency, const Options& options)
     : options_(options),
       tokens_(Counters(registry_, "expertd_tokens_total", "Tokens of requests that succeeded.")
                   .Add({})),
+      dropped_replies_(Counters(registry_, "expertd_dropped_replies_total",
+                                "Replies that a caller left unread for too long.")
+                           .Add({})),
       busy_seconds_(Counters(registry_, "expertd_device_busy_seconds_total",
                              "Time during which a batch was on the device.")
                         .Add({})),
@@ -96,11 +100,9 @@ void Metrics::AddCallMetrics() {
                            "Time that a request waited for the device.");
   auto& compute = Histograms(registry_, "expertd_compute_duration_seconds",
                              "Time that a request's batches took on the device.");
-  for (const auto& [most, size] :
-       {std::pair(8, "1-8"), std::pair(64, "9-64"), std::pair(512, "65-512"),
-        std::pair(std::numeric_limits<int>::max(), "513+")}) {
+  for (const char* size : kSizeBandNames) {
     const prometheus::Labels labels = {{"tokens", size}};
-    stages_.push_back({most, request.Add(labels, TimeBuckets()), queue.Add(labels, TimeBuckets()),
+    stages_.push_back({request.Add(labels, TimeBuckets()), queue.Add(labels, TimeBuckets()),
                        compute.Add(labels, TimeBuckets())});
   }
 }
@@ -135,37 +137,17 @@ void Metrics::AddGauge(const char* name, const char* help, std::function<std::in
 void Metrics::RecordCall(const CallReport& call) {
   const Outcome& outcome = call.outcome;
   requests_[outcome.status.raw_code()]->Increment();
-  if (call.latency > options_.slow_call) LogSlowCall(call);
+  slow_calls_.Record(call);
   if (!outcome.status.ok()) {
     if (const auto reason = RejectionOf(call); !reason.empty()) rejections_.at(reason)->Increment();
     return;
   }
   const int tokens = call.request.whole.tokens;
   tokens_.Increment(tokens);
-  const Stages& stages = *std::ranges::lower_bound(stages_, tokens, {}, &Stages::most_tokens);
+  const Stages& stages = stages_[SizeBandOf(tokens)];
   stages.request.Observe(Seconds(call.latency));
   stages.queue.Observe(Seconds(outcome.queue_time));
   stages.compute.Observe(Seconds(outcome.compute_time));
-}
-
-void Metrics::LogSlowCall(const CallReport& call) {
-  constexpr auto kLeastBetweenLines = std::chrono::seconds(5);
-  MutexLock lock(log_mutex_);
-  if (Clock::now() < next_log_) {
-    ++unlogged_;
-    return;
-  }
-  next_log_ = Clock::now() + kLeastBetweenLines;
-  const int unlogged = std::exchange(unlogged_, 0);
-  lock.Unlock();
-  const Outcome& outcome = call.outcome;
-  spdlog::warn(
-      "slow call from {}: layer {}, {} tokens, {} after {:.3f} ms (queue {:.3f} ms, compute {:.3f} "
-      "ms, batch of {}); {} more since the last such line",
-      call.peer, call.request.kind.layer, call.request.whole.tokens,
-      absl::StatusCodeToString(outcome.status.code()), 1e3 * Seconds(call.latency),
-      1e3 * Seconds(outcome.queue_time), 1e3 * Seconds(outcome.compute_time), outcome.batch_tokens,
-      unlogged);
 }
 
 void Metrics::RecordBatch(const BatchReport& report) {

@@ -15,18 +15,11 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "server/engine/engine.h"
+#include "server/metrics/call_report.h"
 #include "server/metrics/expert_loads.h"
+#include "server/metrics/slow_call_log.h"
 
 namespace expertd {
-
-struct CallReport {
-  const Request& request;  // Empty if it was refused before it was decoded.
-  const Outcome& outcome;
-  Clock::duration latency = {};  // From its arrival until its reply is handed to gRPC.
-  std::string_view peer;
-  Engine::State engine = Engine::State::kServing;
-};
 
 // Thread-safe.
 class Metrics {
@@ -45,6 +38,8 @@ class Metrics {
   // One request, however it ended. Only those that succeeded enter the histograms.
   void RecordCall(const CallReport& call);
 
+  void RecordDroppedReply() { dropped_replies_.Increment(); }
+
   void RecordBatch(const BatchReport& report);
 
   // In Prometheus's text format.
@@ -54,7 +49,6 @@ class Metrics {
   static constexpr int kStatusCodes = 17;
 
   struct Stages {
-    int most_tokens;
     prometheus::Histogram& request;
     prometheus::Histogram& queue;
     prometheus::Histogram& compute;
@@ -70,26 +64,24 @@ class Metrics {
 
   void AddCallMetrics();
   void AddLayerMetrics(const Residency& residency);
-  void LogSlowCall(const CallReport& call);
 
   const Options options_;
   prometheus::Registry registry_;
   prometheus::Counter& tokens_;
+  prometheus::Counter& dropped_replies_;
   prometheus::Counter& busy_seconds_;
   prometheus::Histogram& batch_tokens_;
   prometheus::Histogram& batch_requests_;
   prometheus::Histogram& experts_touched_;
   std::array<prometheus::Counter*, kStatusCodes> requests_ = {};
   std::map<std::string_view, prometheus::Counter*> rejections_;
-  std::vector<Stages> stages_;  // By request size, ascending.
+  std::vector<Stages> stages_;  // By size band.
   std::vector<std::function<void()>> gauge_updates_;
 
   Mutex loads_mutex_;  // Of each layer's `loads`. The map itself never changes.
   std::map<int, Layer> layers_;
 
-  Mutex log_mutex_;
-  Clock::time_point next_log_ ABSL_GUARDED_BY(log_mutex_);
-  int unlogged_ ABSL_GUARDED_BY(log_mutex_) = 0;
+  SlowCallLog slow_calls_{options_.slow_call};
 };
 
 }  // namespace expertd

@@ -6,6 +6,15 @@ ServerCall::~ServerCall() { dispatcher_.Remove(this); }
 
 EventLoop& ServerCall::loop() const { return dispatcher_.loop_; }
 
+RequestPath::Caller ServerCall::IdentifyCaller() {
+  const auto hang_up = [weak = weak_from_this()] {
+    if (const auto call = weak.lock()) call->context_.TryCancel();
+  };
+  return {.peer = context_.peer(),
+          .deadline = After(Clock::now(), context_.deadline() - std::chrono::system_clock::now()),
+          .hang_up = std::make_shared<std::function<void()>>(hang_up)};
+}
+
 Dispatcher::Dispatcher(grpc::ServerCompletionQueue& queue, int threads, EventLoop::Manner manner)
     : queue_(queue), loop_(queue, threads, manner) {}
 

@@ -11,6 +11,7 @@
 
 #include "base/mutex.h"
 #include "net/event_loop.h"
+#include "server/rpc/request_path.h"
 
 namespace expertd {
 
@@ -28,6 +29,7 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
  protected:
   EventLoop& loop() const;
   grpc::ServerContext& context() { return context_; }
+  RequestPath::Caller IdentifyCaller();
 
   // `function`, holding this call.
   template <typename Function>

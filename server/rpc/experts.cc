@@ -28,7 +28,7 @@ class ExpertsService::ForwardCall final
       path.CountUnreadable(payloads.status());
       return Finish(payloads.status());
     }
-    caller_ = RequestPath::Caller::Of(context());
+    caller_ = IdentifyCaller();
     const auto respond = [this, id = header.id()](const AdmittedCall& call,
                                                   const Outcome& outcome) {
       if (!outcome.status.ok()) return Finish(outcome.status);
@@ -58,7 +58,7 @@ class ExpertsService::StreamCall final : public ServerCall {
   }
 
   void OnArrived() override {
-    caller_ = RequestPath::Caller::Of(context());
+    caller_ = IdentifyCaller();
     Advance();
   }
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/pushback.h"
 #include "base/status.h"
 #include "server/rpc/reply_slice.h"
 
@@ -90,7 +91,8 @@ absl::StatusOr<LayerCall> DecodeForward(const Fields& header, const Payloads& pa
                     .routed_only = header.routed_only(),
                     .allow_partial = header.allow_partial(),
                     .timeout_seconds = header.timeout_seconds(),
-                    .call_tokens = header.call_tokens()};
+                    .call_tokens = header.call_tokens(),
+                    .call_id = header.call_id()};
   if (header.has_layer()) call.layer = header.layer();
   if (header.output_dtype() != v1::DTYPE_UNSPECIFIED) {
     EXPERTD_ASSIGN_OR_RETURN(call.output_dtype, DecodeDType("output_dtype", header.output_dtype()));
@@ -107,6 +109,7 @@ grpc::ByteBuffer EncodeForwardReply(std::uint64_t id, const AdmittedCall& call,
   if (!outcome.status.ok()) {
     header.set_code(outcome.status.raw_code());
     header.set_error(std::string(outcome.status.message()));
+    if (const auto delay = PushbackOf(outcome.status)) header.set_retry_pushback_ms(delay->count());
     return Encode(header, {});
   }
   header.set_queue_seconds(Seconds(outcome.queue_time));

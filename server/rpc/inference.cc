@@ -30,7 +30,7 @@ class InferenceService::InferCall final
       path.CountUnreadable(infer.status());
       return Finish(infer.status());
     }
-    caller_ = RequestPath::Caller::Of(context());
+    caller_ = IdentifyCaller();
     form_ = std::move(infer->form);
     const auto respond = [this](const AdmittedCall& call, const Outcome& outcome) {
       if (!outcome.status.ok()) return Finish(outcome.status);

@@ -13,18 +13,18 @@ namespace expertd {
 namespace {
 
 namespace pb = google::protobuf;
-using Request = grpc::reflection::v1alpha::ServerReflectionRequest;
-using Response = grpc::reflection::v1alpha::ServerReflectionResponse;
+using Question = grpc::reflection::v1alpha::ServerReflectionRequest;
+using Answer = grpc::reflection::v1alpha::ServerReflectionResponse;
 
 // Clients ask for a file's imports themselves. No message here has extensions.
-Response ReplyTo(const Request& request, const std::vector<std::string>& services) {
+Answer ReplyTo(const Question& request, const std::vector<std::string>& services) {
   const pb::DescriptorPool& pool = *pb::DescriptorPool::generated_pool();
   const pb::FileDescriptor* file = nullptr;
   if (request.has_file_by_filename()) file = pool.FindFileByName(request.file_by_filename());
   if (request.has_file_containing_symbol()) {
     file = pool.FindFileContainingSymbol(request.file_containing_symbol());
   }
-  Response response;
+  Answer response;
   response.set_valid_host(request.host());
   *response.mutable_original_request() = request;
   if (file != nullptr) {
@@ -70,7 +70,7 @@ class ReflectionService::StreamCall final : public ServerCall {
 
   void OnRead(bool ok) {
     if (!ok) return End(absl::OkStatus());
-    Request request;
+    Question request;
     const absl::Status parsed = Payloads::Decode(message_, request).status();
     message_.Clear();
     if (!parsed.ok()) return End(parsed);

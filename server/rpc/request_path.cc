@@ -29,14 +29,11 @@ struct RequestPath::Exchange {
   AdmittedCall call = {};
 };
 
-RequestPath::Caller RequestPath::Caller::Of(const grpc::ServerContext& context) {
-  return {context.peer(),
-          After(Clock::now(), context.deadline() - std::chrono::system_clock::now())};
-}
-
 RequestPath::RequestPath(const ServedModel& model, Engine& engine, BufferPool& pool,
                          Metrics& metrics)
-    : model_(model), engine_(engine), pool_(pool), metrics_(metrics) {}
+    : model_(model), engine_(engine), pool_(pool), metrics_(metrics), unread_(pool, [&metrics] {
+        metrics.RecordDroppedReply();
+      }) {}
 
 void RequestPath::Run(EventLoop& loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
                       const std::atomic<bool>& cancelled, Respond respond) {
@@ -77,6 +74,11 @@ void RequestPath::Answer(Exchange& exchange, const Outcome& outcome) {
                        .latency = Clock::now() - exchange.arrival,
                        .peer = exchange.caller.peer,
                        .engine = engine_.state()});
+  if (AdmittedCall& call = exchange.call; outcome.status.ok()) {
+    const Segment& whole = call.request.whole;
+    call.buffer = unread_.Watch(std::move(call.buffer), whole.output.BytesOf(whole.tokens),
+                                exchange.caller.hang_up);
+  }
   exchange.respond(exchange.call, outcome);
 }
 

@@ -1,14 +1,13 @@
 // What every RPC does with a request: admits it, has the engine run it, and counts it.
 #pragma once
 
-#include <grpcpp/server_context.h>
-
 #include <atomic>
 #include <functional>
 #include <string>
 
 #include "net/event_loop.h"
 #include "server/call/admission.h"
+#include "server/call/unread_replies.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 
@@ -18,10 +17,9 @@ namespace expertd {
 class RequestPath {
  public:
   struct Caller {
-    static Caller Of(const grpc::ServerContext& context);
-
     std::string peer;  // The connection's address.
     Clock::time_point deadline;
+    UnreadReplies::HangUp hang_up;
   };
 
   // Without success, only the outcome means anything.
@@ -51,6 +49,7 @@ class RequestPath {
   Engine& engine_;
   BufferPool& pool_;
   Metrics& metrics_;
+  UnreadReplies unread_;
 };
 
 }  // namespace expertd

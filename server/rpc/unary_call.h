@@ -4,7 +4,9 @@
 
 #include <atomic>
 #include <functional>
+#include <string>
 
+#include "base/pushback.h"
 #include "net/grpc_status.h"
 #include "proto/codec.h"
 #include "server/rpc/dispatcher.h"
@@ -29,6 +31,9 @@ class UnaryCall : public ServerCall {
 
   void Finish(const absl::StatusOr<grpc::ByteBuffer>& reply) {
     void* const tag = loop().Tag(Hold());
+    if (const auto delay = PushbackOf(reply.status())) {
+      context().AddTrailingMetadata(kPushbackKey, std::to_string(delay->count()));
+    }
     if (!reply.ok()) return responder_.FinishWithError(ToGrpc(reply.status()), tag);
     responder_.Finish(*reply, grpc::Status::OK, tag);
   }

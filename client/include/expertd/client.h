@@ -149,8 +149,9 @@ struct ForwardStats {
   // As the server measured them; for a large call, those of the piece that came back last.
   double queue_seconds = 0;
   double compute_seconds = 0;
-  int batch_tokens = 0;  // Of the largest batch that the call took part in.
-  int retries = 0;       // Requests that were sent again.
+  int batch_tokens = 0;       // Of the largest batch that the call took part in.
+  int retries = 0;            // Requests that were sent again.
+  std::uint64_t call_id = 0;  // As in a server's log of slow calls.
 };
 
 class Call;

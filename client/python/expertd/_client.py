@@ -36,6 +36,7 @@ class ForwardStats(NamedTuple):
     compute_seconds: float
     batch_tokens: int  # Of the largest batch that the call took part in.
     retries: int  # Requests that were sent again.
+    call_id: int  # As in a server's log of slow calls.
 
 
 class PendingCall(Generic[T]):

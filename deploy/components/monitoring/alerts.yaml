@@ -68,14 +68,15 @@ spec:
 
         - alert: ExpertdOverloaded
           expr: |
-            sum by (namespace, service) (rate(expertd_rejections_total{reason="queue_full"}[5m]))
+            sum by (namespace, service)
+              (rate(expertd_rejections_total{reason=~"overloaded|queue_full"}[5m]))
             / sum by (namespace, service) (rate(expertd_requests_total[5m]))
             > 0.01
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: >-
-              {{ $value | humanizePercentage }} of calls to {{ $labels.service }} find a full queue.
+              {{ $value | humanizePercentage }} of calls to {{ $labels.service }} are shed.
 
         - alert: ExpertdQueueSlow
           expr: |

@@ -1,0 +1,66 @@
+#include "client/overload/call_limit.h"
+
+#include <algorithm>
+
+#include "client/overload/jitter.h"
+
+namespace expertd {
+namespace {
+
+// What is left of the limit after a refusal, and after a call that ran out of time on its way.
+constexpr double kAfterRefusal = 0.75;
+constexpr double kAfterExpiry = 0.5;
+constexpr double kLowestLimit = 1.0 / 8;
+constexpr std::chrono::duration<double> kLongestPause(0.5);
+
+// In parts of a call's time. Quicker answers double the limit in each flight time, once it has not
+// shrunk for some of those. Slower answers leave it as it is.
+constexpr double kQuickAnswer = 0.25;
+constexpr double kSlowAnswer = 0.6;
+constexpr int kCalmFlights = 8;
+// In between, each flight time adds half a call, with these bounds on what one answer adds.
+constexpr double kLeastGrowth = 0.05;
+constexpr double kMostGrowth = 0.25;
+
+constexpr int kFlightsAveraged = 4;
+
+}  // namespace
+
+CallLimit::Flight CallLimit::Start(Clock::time_point now, Clock::time_point deadline) {
+  return {.start = now, .deadline = deadline, .calls = ++calls_};
+}
+
+void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
+  --calls_;
+  if (end == End::kOther) return;
+  const Clock::duration time = now - flight.start;
+  if (end == End::kAnswered) {
+    flight_time_ += (time - flight_time_) / kFlightsAveraged;
+    Grow(flight, now);
+  } else {
+    Shrink(flight, end == End::kRefused ? kAfterRefusal : kAfterExpiry, now);
+  }
+  if (limit_ >= 1) return;
+  const auto pause = std::max(time, flight_time_) * (1 / limit_ - 1);
+  paused_until_ =
+      After(now, Jittered(std::min<std::chrono::duration<double>>(pause, kLongestPause)));
+}
+
+void CallLimit::Grow(const Flight& flight, Clock::time_point now) {
+  const Clock::duration time = now - flight.start;
+  const double part_used = Seconds(time) / Seconds(flight.deadline - flight.start);
+  if (part_used < kQuickAnswer && now - kCalmFlights * time > last_shrunk_) {
+    limit_ += 1;
+  } else if (part_used < kSlowAnswer || limit_ < 1) {
+    limit_ += std::clamp(0.5 / limit_, kLeastGrowth, kMostGrowth);
+  }
+}
+
+void CallLimit::Shrink(const Flight& flight, double factor, Clock::time_point now) {
+  if (flight.start <= last_shrunk_) return;  // It tells of a limit that has been lowered since.
+  last_shrunk_ = now;
+  limit_ = limit_ > 1 ? std::max(1.0, factor * std::min<double>(limit_, flight.calls))
+                      : std::max(kLowestLimit, factor * limit_);
+}
+
+}  // namespace expertd

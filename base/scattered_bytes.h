@@ -20,6 +20,9 @@ class ScatteredBytes {
 
   std::int64_t size() const { return size_; }
 
+  // Null unless they lie in one place.
+  const std::byte* contiguous() const { return runs_.size() == 1 ? runs_.front().data() : nullptr; }
+
   // `out` must have room for them all.
   void CopyTo(void* out) const {
     auto* next = static_cast<std::byte*>(out);

@@ -1,5 +1,6 @@
 add_library(expertd_client
   call.cc client.cc cuda/cuda_caller.cc cuda/driver.cc cuda/relay.cc
+  local/local_link.cc local/local_request.cc local/offered_regions.cc local/shared_block.cc
   overload/call_limit.cc overload/throttle.cc pieces.cc
   servers/description.cc servers/directory.cc servers/link.cc servers/loop.cc servers/peer.cc
   servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
@@ -19,8 +20,8 @@ add_library(expertd::client ALIAS expertd_shared_client)
 target_sources(expertd_shared_client
   PUBLIC FILE_SET HEADERS
   BASE_DIRS include ../net/include ../tensor/include
-  FILES include/expertd/client.h include/expertd/cuda_caller.h ../net/include/expertd/tls_files.h
-        ../tensor/include/expertd/tensor.h)
+  FILES include/expertd/client.h include/expertd/cuda_caller.h include/expertd/shared_buffer.h
+        ../net/include/expertd/tls_files.h ../tensor/include/expertd/tensor.h)
 target_compile_features(expertd_shared_client PUBLIC cxx_std_20)
 target_link_libraries(expertd_shared_client PRIVATE expertd_client)
 target_link_options(expertd_shared_client PRIVATE

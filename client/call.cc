@@ -156,14 +156,19 @@ void Call::Try(Task task) {
   attempt->servers = *std::move(servers);
   attempt->replies.resize(shards);
   attempt->replies_due = shards;
-  const Pieces::Inputs inputs = pieces_.CopyInputs(attempt->task.piece);
+  Pieces::Inputs inputs = pieces_.InputsOf(attempt->task.piece);
   const bool route_once = MustRouteOnce(pieces_.call(), attempt->servers);
-  if (route_once) attempt->unrouted_inputs = inputs;
-  std::int64_t bytes = 0;
-  for (const OutgoingTensor& input : inputs) bytes += std::ssize(input.data);
+  const bool routes_travel = route_once || pieces_.call().routes_used;
+  const LocalRequest::Outputs outputs =
+      pieces_.OutputsOf(attempt->task.piece, shards > 1,
+                        routes_travel ? attempt->servers.front().description->max_top_k() : 0);
   for (const Directory::Server& server : attempt->servers) {
-    attempt->leases.emplace_back(server.peer, attempt->task.stripe, bytes);
+    attempt->leases.emplace_back(server.peer, attempt->task.stripe, inputs, outputs);
   }
+  if (route_once || std::ranges::any_of(attempt->leases, &Peer::Lease::stream)) {
+    inputs = Pieces::CopyOf(std::move(inputs));
+  }
+  if (route_once) attempt->unrouted_inputs = inputs;
   {
     const MutexLock lock(mutex_);
     attempt->task.pauses_before = pauses_;
@@ -176,24 +181,49 @@ void Call::Try(Task task) {
 void Call::Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                 const Pieces::Inputs& inputs) {
   const bool routes_wanted = pieces_.call().routes_used || attempt->unrouted_inputs;
-  const grpc::ByteBuffer request = pieces_.EncodeRequest(
-      inputs, {.id = attempt->id,
-               .call_id = id_,
-               .server = *attempt->servers[shard].description,
-               .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
-               .to_be_summed = attempt->servers.size() > 1,
-               .return_routing = shard == 0 && routes_wanted});
+  v1::ForwardRequest header =
+      pieces_.HeaderOf({.id = attempt->id,
+                        .call_id = id_,
+                        .server = *attempt->servers[shard].description,
+                        .timeout_seconds = std::max(Seconds(deadline_ - Clock::now()), 1e-9),
+                        .to_be_summed = attempt->servers.size() > 1,
+                        .return_routing = shard == 0 && routes_wanted});
+  Stream* const stream = attempt->leases[shard].stream();
+  if (stream == nullptr) return SendLocally(attempt, shard, std::move(header), inputs);
   std::function<void()> on_sent = [] {};
   if (shard == 0 && attempt->task.stripe) {
     on_sent = [self = shared_from_this(), weak = std::weak_ptr(attempt)] {
       if (const auto sent = weak.lock()) self->FreeStripe(*sent);
     };
   }
-  attempt->leases[shard].stream().Send(
-      attempt->id, request, std::move(on_sent),
-      [self = shared_from_this(), attempt, shard](absl::StatusOr<Reply> reply) {
-        self->OnReply(attempt, shard, std::move(reply));
-      });
+  stream->Send(attempt->id, Encode(header, inputs), std::move(on_sent),
+               std::bind_front(&Call::OnReply, shared_from_this(), attempt, shard));
+}
+
+void Call::SendLocally(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+                       v1::ForwardRequest header, const Pieces::Inputs& inputs) {
+  LocalRequest& request = *attempt->leases[shard].local();
+  const auto on_reply = [this, self = shared_from_this(), attempt, shard,
+                         &request](absl::StatusOr<Reply> reply) {
+    if (request.written_block() && (reply.ok() || PushbackOf(reply.status()))) {
+      const MutexLock lock(mutex_);
+      --writers_;
+    }
+    // The loop's threads copy pieces out side by side.
+    if (!attempt->task.stripe || request.written_block())
+      return OnReply(attempt, shard, std::move(reply));
+    ClientLoop().Post(std::bind_front(&Call::OnReply, self, attempt, shard, std::move(reply)));
+  };
+  request.Send(std::move(header), inputs, on_reply);
+  {
+    const MutexLock lock(mutex_);
+    if (pieces_.count() == 1 && attempt->servers.size() == 1) only_link_ = request.link();
+    if (request.written_block()) {
+      written_block_ = request.written_block();
+      ++writers_;
+    }
+  }
+  if (shard == 0) FreeStripe(*attempt);
 }
 
 void Call::SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted) {
@@ -224,7 +254,7 @@ void Call::OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
     return Deliver(*attempt);
   }
   if (absl::IsFailedPrecondition(status)) attempt->leases[shard].peer().Forget();
-  for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
+  for (const Peer::Lease& lease : attempt->leases) lease.Cancel(attempt->id);
   Task task = attempt->task;
   task.first_attempt = false;
   task.failed_on = &attempt->leases[shard].peer();
@@ -369,6 +399,7 @@ CallLimit::End Call::EndForThrottle() const {
 void Call::ConcludeIfIdle() {
   MutexLock lock(mutex_);
   if (done_ || !end_.has_value() || accesses_ > 0) return;
+  if (writers_ > 0) written_block_->Renew();
   if (flight_) throttle_.Finish(*flight_, EndForThrottle());
   const auto abandoned = std::exchange(attempts_, {});
   demand_.reset();
@@ -381,8 +412,18 @@ void Call::ConcludeIfIdle() {
   // A cancellation that waits behind another write needs a thread to send it.
   const EventLoop::Demand demand = ClientLoop().Need(1);
   for (const auto& attempt : abandoned) {
-    for (const Peer::Lease& lease : attempt->leases) lease.stream().Cancel(attempt->id);
+    for (const Peer::Lease& lease : attempt->leases) lease.Cancel(attempt->id);
   }
+}
+
+void Call::Poll(EventLoop::Guest& guest) {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<LocalLink> link = only_link_;
+  lock.Unlock();
+  if (!link || !guest.admitted()) return guest.PollUntil(done_, deadline_);
+  link->SetPolling(true);
+  guest.PollUntil(done_, deadline_, [&] { link->TakeResponses(); });
+  link->SetPolling(false);
 }
 
 absl::Status Call::Wait(ForwardStats* stats) {

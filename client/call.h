@@ -26,13 +26,15 @@ class Call : public std::enable_shared_from_this<Call> {
   Call(std::shared_ptr<Directory> directory, Pieces pieces);
 
   const std::atomic<bool>& done() const { return done_; }
-  Clock::time_point deadline() const { return deadline_; }
 
   // Ends the call with `status`, unless it has ended. It is done as soon as no thread is copying.
   void End(const absl::Status& status);
 
   // Ends the call if its deadline has passed.
   void CheckDeadline();
+
+  // Handles events for as long as a guest may, until it is done.
+  void Poll(EventLoop::Guest& guest);
 
   // Blocks until it is done.
   absl::Status Wait(ForwardStats* stats);
@@ -73,6 +75,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void Try(Task task);
   void Send(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
             const Pieces::Inputs& inputs);
+  void SendLocally(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
+                   v1::ForwardRequest header, const Pieces::Inputs& inputs);
   void SendWithRoutes(const std::shared_ptr<Attempt>& attempt, const Pieces::Inputs& unrouted);
   void OnReply(const std::shared_ptr<Attempt>& attempt, std::size_t shard,
                absl::StatusOr<Reply> reply);
@@ -107,6 +111,10 @@ class Call : public std::enable_shared_from_this<Call> {
   std::vector<int> free_stripes_ ABSL_GUARDED_BY(mutex_);
   Directory::Servers last_servers_ ABSL_GUARDED_BY(mutex_);  // Of the last piece.
   std::set<std::shared_ptr<Attempt>> attempts_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<LocalLink> only_link_ ABSL_GUARDED_BY(mutex_);  // If it is one local request.
+  // The output's block, if servers write there, and how many of them may yet do so.
+  std::shared_ptr<SharedBlock> written_block_ ABSL_GUARDED_BY(mutex_);
+  int writers_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Task> refused_ ABSL_GUARDED_BY(mutex_);  // The call is paused while there are any.
   int pauses_ ABSL_GUARDED_BY(mutex_) = 0;
   int pauses_since_answer_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -61,7 +61,10 @@ void PendingCall::Cancel() const {
 Status PendingCall::Wait(ForwardStats* stats) const {
   if (stats != nullptr) *stats = {};
   if (!call_) return refusal_;
-  if (!call_->done()) EventLoop::Guest(ClientLoop()).PollUntil(call_->done(), call_->deadline());
+  if (!call_->done()) {
+    EventLoop::Guest guest(ClientLoop());
+    call_->Poll(guest);
+  }
   return ToPublic(call_->Wait(stats));
 }
 
@@ -91,7 +94,7 @@ Status Client::Forward(const ForwardCall& call, ForwardStats* stats) const {
     EventLoop::Guest guest(ClientLoop());  // From before the call, so that it wakes no thread.
     started = connection_->Start(call);
     if (!started.ok()) return ToPublic(started.status());
-    guest.PollUntil((*started)->done(), (*started)->deadline());
+    (*started)->Poll(guest);
   }
   return ToPublic((*started)->Wait(stats));
 }

@@ -62,7 +62,7 @@ absl::Status Receive(const char* name, const v1::Tensor& tensor, const Payloads&
                    ", and the reply holds ", DTypeText(static_cast<DType>(tensor.dtype())), " ",
                    ShapeText(Shape(tensor.shape().begin(), tensor.shape().end())));
   }
-  data.CopyTo(into.bytes.data());
+  if (data.contiguous() != into.bytes.data()) data.CopyTo(into.bytes.data());
   return absl::OkStatus();
 }
 
@@ -132,20 +132,41 @@ View Pieces::RowsOf(const View& tensor, std::int64_t piece) const {
           .bytes = tensor.bytes.subspan(first * RowBytes(tensor), rows * RowBytes(tensor))};
 }
 
-Pieces::Inputs Pieces::CopyInputs(std::int64_t piece) const {
+Pieces::Inputs Pieces::InputsOf(std::int64_t piece) const {
   Inputs inputs;
-  const auto copy = [&](int field, const TensorView& whole) {
+  const auto add = [&](int field, const TensorView& whole) {
     const TensorView rows = RowsOf(whole, piece);
     inputs.push_back(
-        {field, rows.dtype, rows.shape, grpc::Slice(rows.bytes.data(), rows.bytes.size())});
+        {field, rows.dtype, rows.shape,
+         grpc::Slice(rows.bytes.data(), rows.bytes.size(), grpc::Slice::STATIC_SLICE)});
   };
-  copy(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
+  add(Fields::kHiddenStatesFieldNumber, call_->hidden_states);
   for (const auto& [name, member] : kOptionalInputs) {
     if (const auto& tensor = (*call_).*member) {
-      copy(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
+      add(Fields::GetDescriptor()->FindFieldByName(name)->number(), *tensor);
     }
   }
   return inputs;
+}
+
+Pieces::Inputs Pieces::CopyOf(Inputs inputs) {
+  for (OutgoingTensor& input : inputs) input.data = {input.data.begin(), input.data.size()};
+  return inputs;
+}
+
+LocalRequest::Outputs Pieces::OutputsOf(std::int64_t piece, bool to_be_summed,
+                                        int most_routes) const {
+  // The reply has the shape of the hidden states, whatever that of the caller's output.
+  const Shape shape = RowsOf(call_->hidden_states, piece).shape;
+  LocalRequest::Outputs outputs = {
+      .output_bytes =
+          shape[0] * shape[1] * SizeOf(to_be_summed ? DType::kF32 : call_->output.dtype),
+      .route_bytes = shape[0] * most_routes * SizeOf(DType::kF32)};
+  if (!to_be_summed && call_->output.shape.back() == shape[1]) {
+    outputs.destination = RowsOf(call_->output, piece).bytes;
+    outputs.whole_destination = call_->output.bytes;
+  }
+  return outputs;
 }
 
 absl::StatusOr<Pieces::Inputs> Pieces::WithRoutesOf(const Reply& reply, Inputs inputs) {
@@ -168,7 +189,7 @@ absl::StatusOr<Pieces::Inputs> Pieces::WithRoutesOf(const Reply& reply, Inputs i
   return inputs;
 }
 
-grpc::ByteBuffer Pieces::EncodeRequest(const Inputs& inputs, const Envelope& envelope) const {
+Fields Pieces::HeaderOf(const Envelope& envelope) const {
   Fields header;
   header.set_layer(call_->layer);
   header.set_output_dtype(ToWire(envelope.to_be_summed ? DType::kF32 : call_->output.dtype));
@@ -183,7 +204,7 @@ grpc::ByteBuffer Pieces::EncodeRequest(const Inputs& inputs, const Envelope& env
   if (!envelope.server.digest().empty()) header.set_call_id(envelope.call_id);
   header.set_timeout_seconds(envelope.timeout_seconds);
   if (count() > 1) header.set_call_tokens(tokens_);
-  return Encode(header, inputs);
+  return header;
 }
 
 absl::Status Pieces::DecodeReplies(std::int64_t piece, std::span<const Reply> replies) const {

@@ -1,14 +1,13 @@
 // Cuts a ForwardCall into requests, and puts their replies together.
 #pragma once
 
-#include <grpcpp/support/byte_buffer.h>
-
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/local/local_request.h"
 #include "expertd/client.h"
 #include "proto/codec.h"
 
@@ -38,14 +37,18 @@ class Pieces {
   // At least one, even for no tokens.
   std::int64_t count() const;
 
-  // A copy of the piece's tensors, since after a timeout gRPC can go on reading them while the
-  // caller frees its own.
-  Inputs CopyInputs(std::int64_t piece) const;
+  // The piece's tensors, in the caller's buffers.
+  Inputs InputsOf(std::int64_t piece) const;
+
+  // For gRPC, which after a timeout can go on reading them while the caller frees its own.
+  static Inputs CopyOf(Inputs inputs);
+
+  LocalRequest::Outputs OutputsOf(std::int64_t piece, bool to_be_summed, int most_routes) const;
 
   // `inputs`, with the routes of a reply in place of what a router would read.
   static absl::StatusOr<Inputs> WithRoutesOf(const Reply& reply, Inputs inputs);
 
-  grpc::ByteBuffer EncodeRequest(const Inputs& inputs, const Envelope& envelope) const;
+  v1::ForwardRequest HeaderOf(const Envelope& envelope) const;
 
   // Writes the reply's tensors into the call's buffers. Several replies are added, in their order.
   absl::Status DecodeReplies(std::int64_t piece, std::span<const Reply> replies) const;

@@ -81,6 +81,11 @@ class Backend {
 
   virtual absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) = 0;
 
+  // Makes other memory serve as AllocateHost's does, for as long as the result lives. Unlike the
+  // rest, any thread may call it at any time.
+  using Pin = std::shared_ptr<void>;
+  virtual absl::StatusOr<Pin> PinHost(std::span<std::byte> /*memory*/) const { return Pin(); }
+
   // Allocates all weights and scratch, and loads them from `source`. Call it once. What does not
   // fit is refused with a range of layers that should: before anything is read or, where sizes
   // depend on the weights, as soon as it is certain.

@@ -12,11 +12,19 @@ struct Address {
   // From HOST:PORT, with an IPv6 host in brackets. Port 0 asks for any free one.
   static absl::StatusOr<Address> Parse(const std::string& text);
 
+  // The same, or unix:PATH.
+  static absl::StatusOr<Address> ParseTarget(const std::string& text);
+
+  // A Unix socket. A relative path is taken from the working directory of this moment.
+  static absl::StatusOr<Address> OfSocket(const std::string& path);
+
   std::string Text() const;
   std::string BareHost() const;  // Without brackets.
 
   // Every numeric address behind the host, sorted. It may block on DNS.
   absl::StatusOr<std::vector<Address>> Resolve() const;
+
+  bool IsLocal() const { return !socket_path.empty(); }
 
   // Of a numeric address.
   bool IsIpv6() const { return host.starts_with('['); }
@@ -27,6 +35,7 @@ struct Address {
 
   std::string host;
   int port = 0;
+  std::string socket_path = {};  // In place of the other two.
 };
 
 }  // namespace expertd

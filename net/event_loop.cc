@@ -16,6 +16,8 @@ using std::chrono::milliseconds;
 constexpr auto kLinger = kPollingTime;
 // The first thread stays out of gRPC this long after a guest, who is likely to come back.
 constexpr auto kGuestsReturn = milliseconds(100);
+// Between two checks of the queue by guests that wait for something else.
+constexpr auto kGuestsPeriod = std::chrono::microseconds(200);
 // Between two checks of a periodic loop.
 constexpr auto kPeriod = milliseconds(10);
 
@@ -138,9 +140,17 @@ EventLoop::Guest::~Guest() {
   loop_.ChangeDemand(1);
 }
 
-void EventLoop::Guest::PollUntil(const std::atomic<bool>& done, Clock::time_point deadline) {
-  deadline = std::min(deadline, Clock::now() + kPollingTime);
-  while (admitted_ && !done && Clock::now() < deadline) loop_.Poll();
+void EventLoop::Guest::PollUntil(const std::atomic<bool>& done, Clock::time_point deadline,
+                                 const std::function<void()>& poll_elsewhere) {
+  Clock::time_point now = Clock::now();
+  deadline = std::min(deadline, now + kPollingTime);
+  for (; admitted_ && !done && now < deadline; now = Clock::now()) {
+    if (poll_elsewhere && now < loop_.guests_next_poll_) {
+      poll_elsewhere();
+    } else if (loop_.Poll() == NextStatus::TIMEOUT) {
+      loop_.guests_next_poll_ = now + kGuestsPeriod;
+    }
+  }
 }
 
 }  // namespace expertd

@@ -66,8 +66,12 @@ class EventLoop {
     Guest(const Guest&) = delete;
     Guest& operator=(const Guest&) = delete;
 
-    // Handles events until `done` is set, the polling time is over, or `deadline`.
-    void PollUntil(const std::atomic<bool>& done, Clock::time_point deadline);
+    bool admitted() const { return admitted_; }
+
+    // Handles events until `done` is set, the polling time is over, or `deadline`. If what it waits
+    // for comes another way, it mostly calls `poll_elsewhere` instead.
+    void PollUntil(const std::atomic<bool>& done, Clock::time_point deadline,
+                   const std::function<void()>& poll_elsewhere = nullptr);
 
    private:
     EventLoop& loop_;
@@ -98,7 +102,8 @@ class EventLoop {
   std::atomic<Clock::time_point> last_activity_ = {};
   std::atomic<bool> has_guest_ = false;
   std::atomic<Clock::time_point> last_guest_ = {};
-  Mutex sleep_mutex_;  // It guards no data: it keeps a wake-up from being missed.
+  Clock::time_point guests_next_poll_;  // Of the queue, while they mostly poll elsewhere.
+  Mutex sleep_mutex_;                   // It guards no data: it keeps a wake-up from being missed.
   std::vector<Worker> workers_;
 };
 

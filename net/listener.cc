@@ -16,6 +16,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/host_limits.h"
 #include "base/status.h"
+#include "net/unix_socket.h"
 
 namespace expertd {
 namespace {
@@ -96,7 +97,14 @@ absl::Status Listener::Bind() {
   const auto failure = [name = options_.address.Text()](const std::string& reason) {
     return absl::UnavailableError(absl::StrCat("cannot listen on ", name, ": ", reason));
   };
-  EXPERTD_ASSIGN_OR_RETURN(std::vector<Address> addresses, options_.address.Resolve());
+  std::vector<Address> addresses;
+  if (options_.address.IsLocal()) {
+    auto socket = ListenOnPath(options_.address.socket_path);
+    if (!socket.ok()) return failure(std::string(socket.status().message()));
+    sockets_.push_back(*std::move(socket));
+  } else {
+    EXPERTD_ASSIGN_OR_RETURN(addresses, options_.address.Resolve());
+  }
   const bool wildcard = std::ranges::any_of(addresses, &Address::IsWildcard);
   if (wildcard) addresses = {{"[::]"}, {"0.0.0.0"}};  // The second, for a host without IPv6.
   for (Address& address : addresses) {
@@ -116,6 +124,7 @@ absl::Status Listener::Bind() {
 }
 
 Listener::~Listener() {
+  if (options_.address.IsLocal() && !sockets_.empty()) unlink(options_.address.socket_path.c_str());
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();

@@ -1,4 +1,4 @@
-// A listening TCP port that no number of connections can close for good.
+// A listening port or Unix socket that no number of connections can close for good.
 //
 // gRPC's own stops accepting for ever once descriptors have run out.
 #pragma once

@@ -8,6 +8,7 @@
 #include <map>
 #include <string>
 
+#include "base/pushback.h"
 #include "base/status.h"
 #include "proto/inflate.h"
 
@@ -54,6 +55,11 @@ WireType WireTypeOfOne(const pb::FieldDescriptor& field) {
   }
 }
 
+void SetDTypeAndShape(const OutgoingTensor& tensor, v1::Tensor& description) {
+  description.set_dtype(ToWire(tensor.dtype));
+  description.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+}
+
 }  // namespace
 
 std::string FieldPrefix(int field, std::size_t length) {
@@ -69,13 +75,24 @@ std::optional<DType> FromWire(v1::DType dtype) {
   return static_cast<DType>(dtype);
 }
 
+absl::Status StatusOf(const v1::ForwardResponse& header) {
+  absl::Status status(static_cast<absl::StatusCode>(header.code()), header.error());
+  if (!header.has_retry_pushback_ms()) return status;
+  return WithPushback(status, std::chrono::milliseconds(header.retry_pushback_ms()));
+}
+
+void Describe(const OutgoingTensor& tensor, pb::Message& header) {
+  const pb::FieldDescriptor* const field = header.GetDescriptor()->FindFieldByNumber(tensor.field);
+  SetDTypeAndShape(
+      tensor, static_cast<v1::Tensor&>(*header.GetReflection()->MutableMessage(&header, field)));
+}
+
 grpc::ByteBuffer Encode(const pb::Message& header, std::span<const OutgoingTensor> tensors) {
   std::vector<grpc::Slice> slices;
   slices.emplace_back(header.SerializeAsString());
   for (const OutgoingTensor& tensor : tensors) {
     v1::Tensor description;
-    description.set_dtype(ToWire(tensor.dtype));
-    description.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    SetDTypeAndShape(tensor, description);
     const std::string start = description.SerializeAsString() +
                               FieldPrefix(v1::Tensor::kDataFieldNumber, tensor.data.size());
     slices.emplace_back(FieldPrefix(tensor.field, start.size() + tensor.data.size()) + start);
@@ -195,6 +212,9 @@ absl::StatusOr<Payloads> Payloads::Decode(const grpc::ByteBuffer& buffer, pb::Me
 
 ScatteredBytes Payloads::At(Place place) const {
   ScatteredBytes bytes;
+  const auto outside =
+      std::ranges::find(outside_, place.field, [](const auto& entry) { return entry.first; });
+  if (outside != outside_.end()) bytes.Append(outside->second);
   for (const auto& [where, range] : parts_) {
     if (where == place) Append(range, bytes);
   }

@@ -8,6 +8,7 @@
 #include <grpcpp/support/slice.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -38,6 +39,13 @@ struct OutgoingTensor {
   grpc::Slice data;
 };
 
+inline std::span<const std::byte> BytesOf(const OutgoingTensor& tensor) {
+  return std::as_bytes(std::span(tensor.data.begin(), tensor.data.size()));
+}
+
+// Sets the tensor's field, but for its data, which goes another way.
+void Describe(const OutgoingTensor& tensor, google::protobuf::Message& header);
+
 grpc::ByteBuffer Encode(const google::protobuf::Message& header,
                         std::span<const OutgoingTensor> tensors);
 
@@ -62,6 +70,9 @@ class Payloads {
                                          google::protobuf::Message& header,
                                          IsData is_data = IsTensorData);
 
+  // For data that came another way. It must outlive the payloads.
+  void Add(int field, std::span<const std::byte> data) { outside_.emplace_back(field, data); }
+
   // The data there, which is empty if there was none. Valid for as long as the payloads are.
   ScatteredBytes At(Place place) const;
 
@@ -76,6 +87,7 @@ class Payloads {
 
   std::vector<grpc::Slice> slices_;
   std::vector<std::pair<Place, Range>> parts_;  // A place's data is all of its parts, in order.
+  absl::InlinedVector<std::pair<int, std::span<const std::byte>>, 3> outside_;
 };
 
 // A message from a server.
@@ -83,5 +95,10 @@ struct Reply {
   v1::ForwardResponse header;
   Payloads payloads;
 };
+
+using OnReply = std::function<void(absl::StatusOr<Reply>)>;
+
+// That of a request on a stream, with its pushback.
+absl::Status StatusOf(const v1::ForwardResponse& header);
 
 }  // namespace expertd

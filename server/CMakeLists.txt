@@ -14,7 +14,9 @@ target_link_libraries(expertd_call PUBLIC expertd_engine)
 
 add_library(expertd_rpc
   rpc/dispatcher.cc rpc/experts.cc rpc/experts_codec.cc rpc/health.cc rpc/inference.cc
-  rpc/inference_codec.cc rpc/inference_models.cc rpc/ports.cc rpc/reflection.cc
+  rpc/inference_codec.cc rpc/inference_models.cc
+  rpc/local/caller_memory.cc rpc/local/local_port.cc rpc/local/local_session.cc
+  rpc/ports.cc rpc/reflection.cc
   rpc/request_path.cc rpc/rpc_server.cc)
 target_link_libraries(expertd_rpc
   PUBLIC expertd_call expertd_health_proto expertd_inference_proto expertd_metrics expertd_net

@@ -102,6 +102,9 @@ absl::Status LoadAndServe(Server& server, const std::string& what) {
   const absl::Status loaded = LoadWithProgress(server, what);
   if (!loaded.ok()) return absl::IsCancelled(loaded) ? absl::OkStatus() : loaded;
   const auto& metrics = server.options().metrics_listen;
+  if (const auto& local = server.options().local_listen) {
+    spdlog::info("callers on this host can use {}", OneLine(local->Text()));
+  }
   spdlog::info("ready on {}, with {}", server.options().listen.Text(),
                metrics ? "metrics at http://" + metrics->Text() + "/metrics" : "no metrics port");
   while (!IsAskedToStop(/*timeout=*/nullptr)) {

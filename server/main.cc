@@ -35,6 +35,9 @@ ABSL_FLAG(std::string, shard, "",
 ABSL_FLAG(std::string, experts, "",
           "Hold only the experts in this inclusive range, such as 0-63. Outputs are partial sums.");
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address. Port 0 takes any free port.");
+ABSL_FLAG(std::string, local_listen, "",
+          "Also a Unix socket, for this user's callers on this host. Their target is unix:PATH, "
+          "and their tensors go through shared memory.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "The HTTP address of /metrics. An empty one turns it off.");
 ABSL_FLAG(std::string, health_listen, "",
@@ -144,6 +147,9 @@ absl::Status ReadPorts(Server::Options& options) {
     return Invalid("other machines can reach --listen=", options.listen.Text(),
                    "; give --tls_cert, --tls_key and --tls_ca, or if your network protects the "
                    "port, --allow_unauthenticated");
+  }
+  if (const std::string path = absl::GetFlag(FLAGS_local_listen); !path.empty()) {
+    EXPERTD_ASSIGN_OR_RETURN(options.local_listen, Address::OfSocket(path));
   }
   EXPERTD_ASSIGN_OR_RETURN(options.metrics_listen, OptionalAddress(FLAGS_metrics_listen));
   EXPERTD_ASSIGN_OR_RETURN(options.health_listen, OptionalAddress(FLAGS_health_listen));

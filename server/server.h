@@ -22,6 +22,7 @@
 
 namespace expertd {
 
+class CallerMemory;
 class RequestPath;
 class Ports;
 
@@ -42,6 +43,7 @@ class Server {
     // Called once, on one of the engine's threads. By then health says NOT_SERVING.
     std::function<void()> on_device_lost = [] {};
     std::string model_name;
+    std::optional<Address> local_listen;  // A Unix socket, with shared memory.
   };
 
   // Opens the ports. Calls are answered UNAVAILABLE until Load has succeeded.
@@ -84,6 +86,7 @@ class Server {
   Residency residency_;
   ServedModel served_;
   std::shared_ptr<BufferPool> pool_;
+  std::shared_ptr<CallerMemory> caller_memory_;
   Metrics metrics_;
   Engine engine_;
   std::unique_ptr<RequestPath> path_;

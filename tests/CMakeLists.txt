@@ -48,6 +48,7 @@ add_tests(expertd_service_tests
   client/failures_test.cc
   client/round_trip_test.cc
   client/several_servers_test.cc
+  client/shared_memory_test.cc
   net/event_loop_test.cc
   proto/codec_test.cc
   server/ports_test.cc)

@@ -40,13 +40,13 @@ class Caller {
         tokens_(run.plan.tokens[number % run.plan.tokens.size()]),
         random_(number),
         step_(random_() % run.layers.size()),
-        output_(run.inputs.OutputBytes(tokens_)) {}
+        output_(NewOutput()) {}
 
   int tokens() const { return tokens_; }
   const LoadTally& tally() const { return tally_; }
 
   // Connects, and shows up a plan that cannot work.
-  Status Probe() { return client_.Forward(run_.inputs.CallOf(NextPick(), output_)); }
+  Status Probe() { return client_.Forward(run_.inputs.CallOf(NextPick(), output_.bytes())); }
 
   void Work() {
     prctl(PR_SET_TIMERSLACK, 1);  // Or each sleep would be up to 50 µs late.
@@ -62,9 +62,13 @@ class Caller {
     Clock::time_point due;
     Clock::time_point sent;
     LoadInputs::Pick pick;
-    std::vector<std::byte> output;
+    LoadBuffer output;
     PendingCall call;
   };
+
+  LoadBuffer NewOutput() const {
+    return {static_cast<std::size_t>(run_.inputs.OutputBytes(tokens_)), run_.plan.shared_buffers};
+  }
 
   LoadInputs::Pick NextPick() {
     return {.layer = run_.layers[step_++ % run_.layers.size()],
@@ -75,12 +79,12 @@ class Caller {
   void RunClosedLoop() {
     while (Clock::now() < run_.end.load()) {
       const LoadInputs::Pick pick = NextPick();
-      const ForwardCall call = run_.inputs.CallOf(pick, output_);
+      const ForwardCall call = run_.inputs.CallOf(pick, output_.bytes());
       ForwardStats stats;
       const Clock::time_point due = Clock::now();
       const Status status = client_.Forward(call, &stats);
       const Clock::time_point end = Clock::now();
-      Record(due, end, status.ok() ? run_.inputs.Check(pick, output_) : status, stats);
+      Record(due, end, status.ok() ? run_.inputs.Check(pick, output_.bytes()) : status, stats);
       std::this_thread::sleep_for(run_.plan.pause);
     }
   }
@@ -88,14 +92,14 @@ class Caller {
   void RunOpenLoop() {
     std::exponential_distribution<double> gap(run_.plan.rate / run_.plan.callers);
     std::deque<Sent> out;
-    std::vector<std::vector<std::byte>> spare_outputs;
+    std::vector<LoadBuffer> spare_outputs;
     const auto collect_oldest = [&] {
       Sent& oldest = out.front();
       ForwardStats stats;
       const Status status = oldest.call.Wait(&stats);
       Record(oldest.due,
              After(oldest.sent, std::chrono::duration<double>(stats.round_trip_seconds)),
-             status.ok() ? run_.inputs.Check(oldest.pick, oldest.output) : status, stats);
+             status.ok() ? run_.inputs.Check(oldest.pick, oldest.output.bytes()) : status, stats);
       spare_outputs.push_back(std::move(oldest.output));
       out.pop_front();
     };
@@ -105,13 +109,13 @@ class Caller {
       while (!out.empty() && (out.front().call.Done() || out.size() >= kMostCallsOut)) {
         collect_oldest();
       }
-      if (spare_outputs.empty()) spare_outputs.emplace_back(output_.size());
+      if (spare_outputs.empty()) spare_outputs.push_back(NewOutput());
       Sent& next = out.emplace_back(
           Sent{.due = due, .pick = NextPick(), .output = std::move(spare_outputs.back())});
       spare_outputs.pop_back();
       std::this_thread::sleep_until(due);
       next.sent = Clock::now();
-      next.call = client_.Submit(run_.inputs.CallOf(next.pick, next.output));
+      next.call = client_.Submit(run_.inputs.CallOf(next.pick, next.output.bytes()));
     }
     while (!out.empty()) collect_oldest();
   }
@@ -138,7 +142,7 @@ class Caller {
   int tokens_;
   std::mt19937 random_;
   std::size_t step_;
-  std::vector<std::byte> output_;
+  LoadBuffer output_;
   LoadTally tally_;
 };
 
@@ -170,7 +174,7 @@ absl::StatusOr<LoadResult> RunLoad(const ClientOptions& connection, const LoadPl
   const Client client(connection);
   ModelInfo model;
   EXPERTD_RETURN_IF_ERROR(FromServer(client.Describe(model)));
-  LoadInputs inputs(model, plan.dtype, std::ranges::max(plan.tokens));
+  LoadInputs inputs(model, plan.dtype, std::ranges::max(plan.tokens), plan.shared_buffers);
   Run run = {plan, inputs,
              plan.walk ? model.layers : std::vector{plan.layer.value_or(model.layers.front())}};
   for (const int layer : run.layers) {

@@ -25,6 +25,7 @@ struct LoadPlan {
   bool check = false;  // Whether every row must keep the bits that it had before the load.
   Clock::duration warmup = {};
   Clock::duration duration = {};
+  bool shared_buffers = false;  // Whether tensors lie in SharedBuffers.
 };
 
 // Writes a line a second to `progress`.

@@ -14,7 +14,7 @@ std::int64_t Fp8Groups(std::int64_t width) { return (width + 127) / 128; }
 
 }  // namespace
 
-LoadInputs::LoadInputs(const ModelInfo& model, DType dtype, int most_tokens)
+LoadInputs::LoadInputs(const ModelInfo& model, DType dtype, int most_tokens, bool shared)
     : width_(model.hidden_size), dtype_(dtype) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
@@ -23,10 +23,11 @@ LoadInputs::LoadInputs(const ModelInfo& model, DType dtype, int most_tokens)
   const int copies = 2 + most_tokens / kDistinctRows;
   const auto repeated = [&](DType type) {
     const std::size_t once = values.size() * SizeOf(type);
-    std::vector<std::byte> rows(copies * once);
+    LoadBuffer buffer(copies * once, shared);
+    const std::span rows = buffer.bytes();
     Convert(DType::kF32, values.data(), type, rows.data(), std::ssize(values));
     for (int copy = 1; copy < copies; ++copy) std::copy_n(rows.data(), once, &rows[copy * once]);
-    return rows;
+    return buffer;
   };
   rows_ = repeated(dtype);
   if (model.needs_router_input) router_rows_ = repeated(output_dtype());
@@ -40,9 +41,11 @@ ForwardCall LoadInputs::CallOf(const Pick& pick, std::span<std::byte> output) co
         type, {pick.tokens, width}, rows.subspan(pick.first_row * bytes, pick.tokens * bytes)};
   };
   ForwardCall call = {.layer = pick.layer,
-                      .hidden_states = run(rows_, dtype_, width_),
+                      .hidden_states = run(rows_.bytes(), dtype_, width_),
                       .output = {output_dtype(), {pick.tokens, width_}, output}};
-  if (!router_rows_.empty()) call.router_input = run(router_rows_, output_dtype(), width_);
+  if (const std::span rows = router_rows_.bytes(); !rows.empty()) {
+    call.router_input = run(rows, output_dtype(), width_);
+  }
   if (!scales_.empty()) {
     call.hidden_scales = run(std::as_bytes(std::span(scales_)), DType::kF32, Fp8Groups(width_));
   }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "client/expertctl/load_buffer.h"
 #include "expertd/client.h"
 
 namespace expertd {
@@ -23,7 +24,7 @@ class LoadInputs {
     int tokens = 0;
   };
 
-  LoadInputs(const ModelInfo& model, DType dtype, int most_tokens);
+  LoadInputs(const ModelInfo& model, DType dtype, int most_tokens, bool shared);
 
   std::int64_t OutputBytes(int tokens) const { return tokens * width_ * SizeOf(output_dtype()); }
 
@@ -40,9 +41,9 @@ class LoadInputs {
 
   std::int64_t width_;
   DType dtype_;
-  std::vector<std::byte> rows_;
-  std::vector<std::byte> router_rows_;  // Empty unless the model needs them.
-  std::vector<float> scales_;           // Empty except for FP8.
+  LoadBuffer rows_;
+  LoadBuffer router_rows_;     // Empty unless the model needs them.
+  std::vector<float> scales_;  // Empty except for FP8.
   std::map<int, std::vector<std::byte>> learnt_;
 };
 

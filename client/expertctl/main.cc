@@ -54,6 +54,8 @@ ABSL_FLAG(double, rate, 0,
           "caller waits for its reply.");
 ABSL_FLAG(absl::Duration, duration, absl::Seconds(5),
           "load: the time measured, after a warm-up of a fifth as much.");
+ABSL_FLAG(bool, shared_buffers, false,
+          "load: keep tensors in memory that a unix: target uses in place.");
 ABSL_FLAG(bool, check, false,
           "load: fail calls in which a row has other bits than it had before the load.");
 ABSL_FLAG(std::string, csv, "", "load: also write the table to this file.");
@@ -92,7 +94,9 @@ absl::Status Forward(const ClientOptions& connection) {
 }
 
 absl::Status Load(const ClientOptions& connection) {
-  LoadPlan plan = {.walk = absl::GetFlag(FLAGS_walk), .check = absl::GetFlag(FLAGS_check)};
+  LoadPlan plan = {.walk = absl::GetFlag(FLAGS_walk),
+                   .check = absl::GetFlag(FLAGS_check),
+                   .shared_buffers = absl::GetFlag(FLAGS_shared_buffers)};
   if (const absl::optional<int> layer = absl::GetFlag(FLAGS_layer)) plan.layer = *layer;
   EXPERTD_ASSIGN_OR_RETURN(plan.callers, FlagInRange(FLAGS_callers, 1, 4096));
   EXPERTD_ASSIGN_OR_RETURN(plan.rate, FlagInRange(FLAGS_rate, 0.0, 1e7));

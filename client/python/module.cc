@@ -1,6 +1,7 @@
 // expertd._native: the C++ client over addresses. The package's Python code turns tensors into
 // those, and statuses into exceptions.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
@@ -13,6 +14,7 @@
 #include "client/python/interpreter.h"
 #include "expertd/client.h"
 #include "expertd/cuda_caller.h"
+#include "expertd/shared_buffer.h"
 
 namespace expertd::python {
 namespace {
@@ -104,6 +106,14 @@ class NativeCudaCaller {
   CudaCaller caller_;
 };
 
+nb::ndarray<nb::numpy, std::uint8_t> SharedBytes(std::size_t bytes) {
+  auto buffer = std::make_unique<SharedBuffer>();
+  Check(buffer->Allocate(bytes));
+  std::byte* const data = buffer->bytes().data();
+  const auto release = [](void* owned) noexcept { delete static_cast<SharedBuffer*>(owned); };
+  return {data, {bytes}, nb::capsule(buffer.release(), release)};
+}
+
 }  // namespace
 }  // namespace expertd::python
 
@@ -127,6 +137,7 @@ NB_MODULE(_native, module) {
       .value("int64", DType::kI64)
       .value("float8_e4m3fn", DType::kF8E4M3);
   module.def("default_output_type", &expertd::DefaultOutputType);
+  module.def("shared_bytes", &SharedBytes);
   nb::class_<NativeCall>(module, "Call")
       .def("done", &NativeCall::Done)
       .def("cancel", &NativeCall::Cancel)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "expertd/v1/expertd.grpc.pb.h"
 #include "net/grpc_status.h"
@@ -15,6 +16,7 @@ namespace {
 constexpr auto kTimeBetweenAttempts = std::chrono::milliseconds(100);
 constexpr auto kDescribeTimeout = std::chrono::seconds(10);
 constexpr auto kTimeBetweenProbes = std::chrono::milliseconds(250);
+constexpr auto kTimeBetweenLocalLinks = std::chrono::seconds(5);
 constexpr double kLeastSilenceSeconds = 2;
 constexpr double kMostSilenceSeconds = 20;
 
@@ -32,13 +34,13 @@ bool SaysServing(const grpc::ByteBuffer& message) {
          std::string(bytes.begin(), bytes.end()) == "\x08\x01";
 }
 
-std::string WhyDown(const absl::Status& end_of_watch) {
+std::string WhyDown(const absl::Status& end_of_watch, bool is_local) {
   if (end_of_watch.ok()) return "the server has stopped";
   if (absl::IsUnimplemented(end_of_watch)) return "this is not an expertd server";
   const absl::string_view message = end_of_watch.message();
   // That is all that a server tells a client whose TLS it does not accept.
-  const bool hung_up =
-      absl::StrContains(message, "failed to connect") && !absl::StrContains(message, "refused");
+  const bool hung_up = absl::StrContains(message, "failed to connect") &&
+                       !absl::StrContains(message, "refused") && !is_local;
   return absl::StrCat(
       message,
       hung_up ? " (do both sides use TLS, or neither, and trust each other's certificates?)" : "");
@@ -79,6 +81,11 @@ std::shared_ptr<grpc::Channel> Peer::NewChannel(bool watched) const {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, watched ? 1000 : 10'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, watched ? 2000 : 20'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (address_.IsLocal()) {
+    const std::string uri =
+        absl::StrReplaceAll(address_.Text(), {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}});
+    return grpc::CreateCustomChannel(uri, grpc::InsecureChannelCredentials(), arguments);
+  }
   if (!options_.tls_name.empty()) arguments.SetSslTargetNameOverride(options_.tls_name);
   return grpc::CreateCustomChannel((address_.IsIpv6() ? "ipv6:" : "ipv4:") + address_.Text(),
                                    options_.credentials, arguments);
@@ -134,8 +141,9 @@ void Peer::ReadWatch(const std::shared_ptr<Watch>& watch) {
 }
 
 void Peer::OnWatchEnded(const absl::Status& status) {
-  const absl::Status down = absl::UnavailableError(WhyDown(status));
+  const absl::Status down = absl::UnavailableError(WhyDown(status, address_.IsLocal()));
   Links dropped;
+  std::shared_ptr<LocalLink> dropped_local;
   {
     const MutexLock lock(mutex_);
     if (closed_) return;
@@ -143,9 +151,12 @@ void Peer::OnWatchEnded(const absl::Status& status) {
     ++question_;
     SetState({.status = down, .current = true});
     dropped.swap(links_);
+    dropped_local.swap(local_link_);
+    next_local_link_ = Clock::time_point::min();
   }
   // A server that has drained ends the watch with OK. Its last replies may still be on their way.
   if (!status.ok()) AbortAll(dropped, down);
+  if (!status.ok() && dropped_local) dropped_local->Abort(down);
   ClientLoop().Post([self = shared_from_this()] { self->StartWatch(); }, kTimeBetweenAttempts);
 }
 
@@ -179,6 +190,7 @@ void Peer::Describe() {
     if (serving_ != true) state.status.Update(absl::UnavailableError("the server is not ready"));
     if (state.status.ok()) {
       state.description = std::make_shared<v1::DescribeResponse>(exchange->description);
+      GetLocalLink();
     } else if (serving_ == true) {
       ClientLoop().Post([self] { self->Refresh(); }, kTimeBetweenAttempts);
     }
@@ -187,6 +199,15 @@ void Peer::Describe() {
   v1::Experts::NewStub(channel_)
       ->AsyncDescribe(&exchange->context, {}, ClientLoop().queue())
       ->Finish(&exchange->description, &exchange->status, ClientLoop().Tag(on_answer));
+}
+
+std::shared_ptr<LocalLink> Peer::GetLocalLink() {
+  if (!address_.IsLocal()) return nullptr;
+  if ((!local_link_ || local_link_->ended()) && Clock::now() >= next_local_link_) {
+    next_local_link_ = Clock::now() + kTimeBetweenLocalLinks;
+    local_link_ = LocalLink::Open(address_.socket_path);
+  }
+  return local_link_;
 }
 
 void Peer::ScheduleProbes() {
@@ -218,9 +239,14 @@ void Peer::ProbeLinks() {
 }
 
 Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe,
-                   std::int64_t request_bytes)
-    : peer_(std::move(peer)), bytes_(request_bytes) {
+                   std::span<const OutgoingTensor> inputs, const LocalRequest::Outputs& outputs)
+    : peer_(std::move(peer)) {
+  ++peer_->load_;
   const MutexLock lock(peer_->mutex_);
+  if (const auto link = peer_->GetLocalLink())
+    local_ = LocalRequest::Reserve(link, inputs, outputs);
+  if (local_) return;
+  for (const OutgoingTensor& input : inputs) bytes_ += std::ssize(input.data);
   Links& links = peer_->links_;
   const auto requests = [](const auto& link) { return link ? link->requests() : 0; };
   const auto link =
@@ -230,17 +256,22 @@ Peer::Lease::Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe,
   if (!watched) peer_->ScheduleProbes();
   link_ = *link;
   stream_ = link_->AddRequest(/*single=*/!peer_->options_.streams);
-  ++peer_->load_;
   peer_->bytes_in_flight_ += bytes_;
 }
 
 Peer::Lease::~Lease() {
-  link_->RemoveRequest();
+  if (link_) link_->RemoveRequest();
   --peer_->load_;
   peer_->bytes_in_flight_ -= bytes_;
 }
 
+void Peer::Lease::Cancel(std::uint64_t id) const {
+  if (local_) return local_->Cancel();
+  stream_->Cancel(id);
+}
+
 void Peer::Lease::RecordReply(double server_seconds) const {
+  if (local_) return;
   const Clock::time_point now = Clock::now();
   link_->RecordReply(now);
   const double seconds = Seconds(now - start_) - server_seconds;

@@ -1,5 +1,5 @@
-// One server, at one numeric address: whether it is ready, what it holds, and the connections to
-// it.
+// One server, at one numeric address or socket: whether it is ready, what it holds, and the
+// connections to it.
 #pragma once
 
 #include <grpcpp/grpcpp.h>
@@ -12,6 +12,7 @@
 #include <string>
 
 #include "base/mutex.h"
+#include "client/local/local_request.h"
 #include "client/servers/description.h"
 #include "client/servers/link.h"
 #include "client/servers/loop.h"
@@ -37,23 +38,30 @@ class Peer : public std::enable_shared_from_this<Peer> {
     Description description;  // Set when it is ready.
   };
 
-  // A request's place on a stream. It counts as load for as long as it lives.
+  // A request's place in shared memory if there is one at hand, and otherwise on a stream. It
+  // counts as load for as long as it lives.
   class Lease {
    public:
-    Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe, std::int64_t request_bytes);
+    Lease(std::shared_ptr<Peer> peer, std::optional<int> stripe,
+          std::span<const OutgoingTensor> inputs, const LocalRequest::Outputs& outputs);
     ~Lease();
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
 
     Peer& peer() const { return *peer_; }
-    Stream& stream() const { return *stream_; }
+    // One of these two is null.
+    LocalRequest* local() const { return local_.get(); }
+    Stream* stream() const { return stream_.get(); }
+
+    void Cancel(std::uint64_t id) const;
 
     // Measures the link's speed. `server_seconds` are those that the request spent at the server.
     void RecordReply(double server_seconds) const;
 
    private:
     std::shared_ptr<Peer> peer_;
-    std::int64_t bytes_;
+    std::unique_ptr<LocalRequest> local_;
+    std::int64_t bytes_ = 0;  // On the stream.
     Clock::time_point start_ = Clock::now();
     std::shared_ptr<Link> link_;
     std::shared_ptr<Stream> stream_;
@@ -91,6 +99,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void StartWatch();
   void ReadWatch(const std::shared_ptr<Watch>& watch);
   void OnWatchEnded(const absl::Status& status);
+  // Null unless the server is on this host.
+  std::shared_ptr<LocalLink> GetLocalLink() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ScheduleProbes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Cuts the links that have fallen silent. The watch would notice only if the first did.
   void ProbeLinks();
@@ -113,6 +123,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   std::weak_ptr<Watch> watch_ ABSL_GUARDED_BY(mutex_);
   // The first is kept free of pieces, so that small calls do not queue behind them.
   Links links_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<LocalLink> local_link_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point next_local_link_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::min();
   bool probes_are_scheduled_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -24,7 +24,7 @@ absl::StatusOr<std::shared_ptr<Roster>> Roster::Open(const ClientOptions& option
   std::vector<Address> targets;
   for (const absl::string_view text : absl::StrSplit(options.target, ',')) {
     EXPERTD_ASSIGN_OR_RETURN(targets.emplace_back(),
-                             Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
+                             Address::ParseTarget(std::string(absl::StripAsciiWhitespace(text))));
   }
   Peer::Options peers = {.tls_name = options.tls_server_name,
                          .streams = options.streams,

@@ -29,12 +29,6 @@ absl::Status FinalStatus(const grpc::Status& end, const grpc::ClientContext& con
   return status;
 }
 
-absl::Status StatusOf(const v1::ForwardResponse& failed) {
-  const absl::Status status(static_cast<absl::StatusCode>(failed.code()), failed.error());
-  if (!failed.has_retry_pushback_ms()) return status;
-  return WithPushback(status, std::chrono::milliseconds(failed.retry_pushback_ms()));
-}
-
 }  // namespace
 
 std::shared_ptr<Stream> Stream::Open(const std::shared_ptr<grpc::Channel>& channel, bool single) {
@@ -107,7 +101,7 @@ void Stream::Abort(const absl::Status& status) {
   for (const auto& [id, on_reply] : awaited) on_reply(status);
 }
 
-Stream::OnReply Stream::Take(std::uint64_t id) {
+OnReply Stream::Take(std::uint64_t id) {
   const MutexLock lock(mutex_);
   const auto found = single_ ? awaited_.begin() : awaited_.find(id);
   if (found == awaited_.end()) return nullptr;

@@ -21,8 +21,6 @@ namespace expertd {
 // while it reads.
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
-  using OnReply = std::function<void(absl::StatusOr<Reply>)>;
-
   static std::shared_ptr<Stream> Open(const std::shared_ptr<grpc::Channel>& channel, bool single);
 
   bool ended() const;

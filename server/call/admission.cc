@@ -1,5 +1,6 @@
 #include "server/call/admission.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -37,10 +38,26 @@ absl::Status CopyTensors(const LayerCall& call, int num_experts, const Segment& 
     Convert(call.topk_weights->dtype, weights.data(), DType::kF32, whole.weights.data,
             std::int64_t{whole.tokens} * whole.weights.width);
   }
-  if (call.hidden_states) call.hidden_states->data.CopyTo(whole.input.data);
   if (call.hidden_scales) call.hidden_scales->data.CopyTo(whole.input_scales.data);
-  if (call.router_input) call.router_input->data.CopyTo(whole.router_input.data);
   if (call.router_logits) call.router_logits->data.CopyTo(whole.logits.data);
+  if (call.shared_output) return absl::OkStatus();
+  if (call.hidden_states) call.hidden_states->data.CopyTo(whole.input.data);
+  if (call.router_input) call.router_input->data.CopyTo(whole.router_input.data);
+  return absl::OkStatus();
+}
+
+// Only for the large tensors. Whatever they hold, or come to hold, affects their own tokens alone.
+absl::Status UseInPlace(const LayerCall& call, std::span<std::byte> output, Segment& whole) {
+  if (std::ssize(output) < whole.output.BytesOf(whole.tokens)) {
+    return Invalid("output: expected room for ", whole.output.BytesOf(whole.tokens), " bytes, got ",
+                   output.size());
+  }
+  const auto data_of = [](const std::optional<SentTensor>& tensor) {
+    return tensor ? const_cast<std::byte*>(tensor->data.contiguous()) : nullptr;
+  };
+  whole.input.data = data_of(call.hidden_states);
+  whole.router_input.data = data_of(call.router_input);
+  whole.output.data = output.data();
   return absl::OkStatus();
 }
 
@@ -61,12 +78,16 @@ absl::StatusOr<AdmittedCall> Admit(const LayerCall& call, const ServedModel& mod
                                                      model.max_message_bytes,
                                                      " bytes a message; send fewer tokens"));
   }
+  if (call.shared_output) EXPERTD_RETURN_IF_ERROR(UseInPlace(call, *call.shared_output, whole));
+  const auto needs_memory = [](const Rows* rows) { return rows->width > 0 && !*rows; };
   std::int64_t bytes = 0;
-  for (const Rows* rows : whole.all_rows()) bytes += padded_bytes(*rows);
-  EXPERTD_ASSIGN_OR_RETURN(admitted.buffer, pool.Take(bytes, owner));
+  for (const Rows* rows : whole.all_rows()) bytes += needs_memory(rows) ? padded_bytes(*rows) : 0;
+  if (std::ranges::any_of(whole.all_rows(), needs_memory)) {
+    EXPERTD_ASSIGN_OR_RETURN(admitted.buffer, pool.Take(bytes, owner));
+  }
   std::byte* next = admitted.buffer.get();
   for (Rows* rows : whole.all_rows()) {
-    if (rows->width > 0) rows->data = std::exchange(next, next + padded_bytes(*rows));
+    if (needs_memory(rows)) rows->data = std::exchange(next, next + padded_bytes(*rows));
   }
   EXPERTD_RETURN_IF_ERROR(CopyTensors(call, model.spec.num_experts, whole));
   return admitted;

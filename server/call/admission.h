@@ -14,11 +14,12 @@ namespace expertd {
 
 struct AdmittedCall {
   Request request;
-  std::shared_ptr<std::byte> buffer;  // Holds all that `request` points to.
+  std::shared_ptr<std::byte> buffer;  // Holds what `request` has in the pool.
   bool return_routing = false;
 };
 
 // Checks everything about a call against `model`, and copies its tensors, once, into the pool.
+// Of a call in shared memory, the hidden states and the output stay where they are.
 absl::StatusOr<AdmittedCall> Admit(const LayerCall& call, const ServedModel& model,
                                    BufferPool& pool, BufferPool::Owner owner);
 

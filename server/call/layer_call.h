@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/container/inlined_vector.h"
@@ -39,6 +40,10 @@ struct LayerCall {
   double timeout_seconds = 0;
   std::int64_t call_tokens = 0;
   std::uint64_t call_id = 0;
+
+  // Room for the output, if the call lies in memory that the device can use, and that lasts until
+  // it is answered. Its caller may be rewriting that memory.
+  std::optional<std::span<std::byte>> shared_output;
 };
 
 struct CallInput {

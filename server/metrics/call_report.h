@@ -13,6 +13,7 @@ struct CallReport {
   Clock::duration latency = {};  // From its arrival until its reply is handed to gRPC.
   std::string_view peer;
   Engine::State engine = Engine::State::kServing;
+  bool by_shared_memory = false;
 };
 
 }  // namespace expertd

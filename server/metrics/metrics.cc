@@ -68,6 +68,9 @@ Metrics::Metrics(const Residency& residency, const Options& options)
       dropped_replies_(Counters(registry_, "expertd_dropped_replies_total",
                                 "Replies that a caller left unread for too long.")
                            .Add({})),
+      by_shared_memory_(Counters(registry_, "expertd_shared_memory_requests_total",
+                                 "Requests that came through shared memory.")
+                            .Add({})),
       busy_seconds_(Counters(registry_, "expertd_device_busy_seconds_total",
                              "Time during which a batch was on the device.")
                         .Add({})),
@@ -137,6 +140,7 @@ void Metrics::AddGauge(const char* name, const char* help, std::function<std::in
 void Metrics::RecordCall(const CallReport& call) {
   const Outcome& outcome = call.outcome;
   requests_[outcome.status.raw_code()]->Increment();
+  if (call.by_shared_memory) by_shared_memory_.Increment();
   slow_calls_.Record(call);
   if (!outcome.status.ok()) {
     if (const auto reason = RejectionOf(call); !reason.empty()) rejections_.at(reason)->Increment();

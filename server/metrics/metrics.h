@@ -69,6 +69,7 @@ class Metrics {
   prometheus::Registry registry_;
   prometheus::Counter& tokens_;
   prometheus::Counter& dropped_replies_;
+  prometheus::Counter& by_shared_memory_;
   prometheus::Counter& busy_seconds_;
   prometheus::Histogram& batch_tokens_;
   prometheus::Histogram& batch_requests_;

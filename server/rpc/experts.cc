@@ -34,7 +34,7 @@ class ExpertsService::ForwardCall final
       if (!outcome.status.ok()) return Finish(outcome.status);
       Finish(EncodeForwardReply(id, call, outcome));
     };
-    path.Run(loop(), caller_, DecodeForward(header, *payloads), cancelled(), Holding(respond));
+    path.Run(&loop(), caller_, DecodeForward(header, *payloads), cancelled(), Holding(respond));
   }
 
   RequestPath::Caller caller_;
@@ -137,7 +137,7 @@ class ExpertsService::StreamCall final : public ServerCall {
                       void* tag) { stream_.Write(reply, tag); },
                   Holding([this, request](bool) { OnAnswered(request); }));
     };
-    service_.path_.Run(loop(), caller_, DecodeForward(header, payloads), request->second,
+    service_.path_.Run(&loop(), caller_, DecodeForward(header, payloads), request->second,
                        Holding(respond));
   }
 

@@ -101,22 +101,21 @@ absl::StatusOr<LayerCall> DecodeForward(const Fields& header, const Payloads& pa
   return call;
 }
 
-grpc::ByteBuffer EncodeForwardReply(std::uint64_t id, const AdmittedCall& call,
-                                    const Outcome& outcome) {
+ForwardReply ReplyOf(std::uint64_t id, const AdmittedCall& call, const Outcome& outcome) {
   using Response = v1::ForwardResponse;
-  Response header;
+  ForwardReply reply;
+  auto& [header, tensors] = reply;
   header.set_id(id);
   if (!outcome.status.ok()) {
     header.set_code(outcome.status.raw_code());
     header.set_error(std::string(outcome.status.message()));
     if (const auto delay = PushbackOf(outcome.status)) header.set_retry_pushback_ms(delay->count());
-    return Encode(header, {});
+    return reply;
   }
   header.set_queue_seconds(Seconds(outcome.queue_time));
   header.set_compute_seconds(Seconds(outcome.compute_time));
   header.set_batch_tokens(outcome.batch_tokens);
   const Segment& whole = call.request.whole;
-  std::vector<OutgoingTensor> tensors;
   const auto send = [&](int field, const Rows& rows) {
     tensors.push_back({field, rows.dtype, {whole.tokens, rows.width}, SliceOf(call, rows)});
   };
@@ -125,7 +124,13 @@ grpc::ByteBuffer EncodeForwardReply(std::uint64_t id, const AdmittedCall& call,
     send(Response::kTopkIdsFieldNumber, whole.ids);
     send(Response::kTopkWeightsFieldNumber, whole.weights);
   }
-  return Encode(header, tensors);
+  return reply;
+}
+
+grpc::ByteBuffer EncodeForwardReply(std::uint64_t id, const AdmittedCall& call,
+                                    const Outcome& outcome) {
+  const ForwardReply reply = ReplyOf(id, call, outcome);
+  return Encode(reply.header, reply.tensors);
 }
 
 }  // namespace expertd

@@ -21,4 +21,11 @@ absl::StatusOr<LayerCall> DecodeForward(const v1::ForwardRequest& header, const 
 grpc::ByteBuffer EncodeForwardReply(std::uint64_t id, const AdmittedCall& call,
                                     const Outcome& outcome);
 
+// The same, not yet joined.
+struct ForwardReply {
+  v1::ForwardResponse header;
+  std::vector<OutgoingTensor> tensors;
+};
+ForwardReply ReplyOf(std::uint64_t id, const AdmittedCall& call, const Outcome& outcome);
+
 }  // namespace expertd

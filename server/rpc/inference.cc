@@ -36,7 +36,7 @@ class InferenceService::InferCall final
       if (!outcome.status.ok()) return Finish(outcome.status);
       Finish(EncodeInferReply(form_, call, outcome));
     };
-    path.Run(loop(), caller_, std::move(infer->call), cancelled(), Holding(respond));
+    path.Run(&loop(), caller_, std::move(infer->call), cancelled(), Holding(respond));
   }
 
   RequestPath::Caller caller_;

@@ -25,6 +25,7 @@ struct RequestPath::Exchange {
   const Caller& caller;
   Respond respond;
   Clock::time_point arrival = Clock::now();
+  bool by_shared_memory = false;
   EventLoop::Demand demand = {};
   AdmittedCall call = {};
 };
@@ -35,24 +36,26 @@ RequestPath::RequestPath(const ServedModel& model, Engine& engine, BufferPool& p
         metrics.RecordDroppedReply();
       }) {}
 
-void RequestPath::Run(EventLoop& loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
+void RequestPath::Run(EventLoop* loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
                       const std::atomic<bool>& cancelled, Respond respond) {
   const auto exchange = std::make_shared<Exchange>(caller, std::move(respond));
   if (!call.ok()) return Answer(*exchange, {.status = call.status()});
+  exchange->by_shared_memory = call->shared_output.has_value();
   const int threads = ThreadsFor(*call);
-  exchange->demand = loop.Need(threads);
+  if (loop != nullptr) exchange->demand = loop->Need(threads);
   if (const absl::Status status = Prepare(*call, *exchange); !status.ok()) {
     return Answer(*exchange, {.status = status});
   }
   exchange->call.request.cancelled = &cancelled;
-  engine_.Submit(exchange->call.request, [this, &loop, exchange, threads](const Outcome& outcome) {
+  engine_.Submit(exchange->call.request, [this, loop, exchange, threads](const Outcome& outcome) {
     // The device thread sends a lone small reply itself, which spares a hand-over. Anything more
     // would keep it from the next batch.
-    if (threads == 1 && outcome.batch_tokens <= exchange->call.request.whole.tokens) {
+    const bool is_lone = outcome.batch_tokens <= exchange->call.request.whole.tokens;
+    if (loop == nullptr || (threads == 1 && is_lone)) {
       exchange->demand.reset();  // The caller's next request must not seem to overlap this one.
       return Answer(*exchange, outcome);
     }
-    loop.Post([this, exchange, outcome] { Answer(*exchange, outcome); });
+    loop->Post([this, exchange, outcome] { Answer(*exchange, outcome); });
   });
 }
 
@@ -73,8 +76,9 @@ void RequestPath::Answer(Exchange& exchange, const Outcome& outcome) {
                        .outcome = outcome,
                        .latency = Clock::now() - exchange.arrival,
                        .peer = exchange.caller.peer,
-                       .engine = engine_.state()});
-  if (AdmittedCall& call = exchange.call; outcome.status.ok()) {
+                       .engine = engine_.state(),
+                       .by_shared_memory = exchange.by_shared_memory});
+  if (AdmittedCall& call = exchange.call; outcome.status.ok() && exchange.caller.hang_up) {
     const Segment& whole = call.request.whole;
     call.buffer = unread_.Watch(std::move(call.buffer), whole.output.BytesOf(whole.tokens),
                                 exchange.caller.hang_up);

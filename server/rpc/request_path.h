@@ -19,7 +19,7 @@ class RequestPath {
   struct Caller {
     std::string peer;  // The connection's address.
     Clock::time_point deadline;
-    UnreadReplies::HangUp hang_up;
+    UnreadReplies::HangUp hang_up = nullptr;  // Null if a reply holds nothing once it is sent.
   };
 
   // Without success, only the outcome means anything.
@@ -32,8 +32,9 @@ class RequestPath {
   absl::Status Availability() const { return engine_.Availability(); }
 
   // Calls `respond` exactly once, on any thread. `caller` and `cancelled` must last until then.
-  // `call` is what the transport's codec made of the request, or why it could not.
-  void Run(EventLoop& loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
+  // `call` is what the transport's codec made of the request, or why it could not. `loop` is the
+  // transport's, which sends the reply. With none, `respond` must be quick.
+  void Run(EventLoop* loop, const Caller& caller, const absl::StatusOr<LayerCall>& call,
            const std::atomic<bool>& cancelled, Respond respond);
 
   // Counts a request whose message could not be parsed.

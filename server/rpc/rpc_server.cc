@@ -2,6 +2,7 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/resource_quota.h>
+#include <grpcpp/server_posix.h>
 #include <spdlog/spdlog.h>
 
 #include <chrono>
@@ -60,6 +61,14 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   if (!rpc->server_) return absl::InternalError("gRPC did not start on " + address.Text());
   const Manner manner = options.polls ? Manner::kPolling : Manner::kBlocking;
   rpc->AcceptCalls(options.threads, is_main ? manner : Manner::kPeriodic);
+  if (!options.local_address) return rpc;
+  const auto give_to_grpc = [server = rpc->server_.get()](FileDescriptor socket) {
+    grpc::AddInsecureChannelFromFd(server, socket.Release());
+  };
+  EXPERTD_ASSIGN_OR_RETURN(
+      rpc->local_port_,
+      LocalPort::Open({*options.local_address, connections, Warn},
+                      {*options.path, *options.caller_memory, options.polls, give_to_grpc}));
   return rpc;
 }
 
@@ -107,6 +116,7 @@ void RpcServer::SetHealth(Health health) {
 RpcServer::~RpcServer() {
   if (!dispatcher_) return;
   dispatcher_->CloseCalls(kTimeToSendReplies);
+  local_port_.reset();
   listener_.reset();
   server_->Shutdown(std::chrono::system_clock::now() + kTimeToClose);
 }

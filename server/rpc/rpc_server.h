@@ -15,6 +15,7 @@
 #include "server/rpc/experts.h"
 #include "server/rpc/health.h"
 #include "server/rpc/inference.h"
+#include "server/rpc/local/local_port.h"
 #include "server/rpc/reflection.h"
 
 namespace expertd {
@@ -26,6 +27,10 @@ class RpcServer {
     TlsFiles tls;
     int threads = 1;
     bool polls = false;
+    // A Unix socket beside the port, and what holds its callers' memory. That must outlive the
+    // server too.
+    std::optional<Address> local_address;
+    CallerMemory* caller_memory = nullptr;
   };
 
   // Health starts alive and not ready.
@@ -63,6 +68,7 @@ class RpcServer {
   std::unique_ptr<grpc::Server> server_;
   std::optional<Dispatcher> dispatcher_;
   std::unique_ptr<Listener> listener_;
+  std::unique_ptr<LocalPort> local_port_;
 };
 
 }  // namespace expertd

@@ -31,6 +31,7 @@ class FakeBackend final : public Backend {
   absl::Status Start(const Batch& batch) override {
     const std::lock_guard lock(mutex_);
     batch_tokens_.push_back(batch.tokens());
+    last_batch_ = batch;
     for (const Segment& segment : batch.segments) {
       if (!batch.kind.has_ids()) continue;
       ids_given_.insert(ids_given_.end(), segment.ids.Row<std::int32_t>(0),
@@ -71,6 +72,11 @@ class FakeBackend final : public Backend {
     return batch_tokens_;
   }
 
+  Batch last_batch() {
+    const std::lock_guard lock(mutex_);
+    return last_batch_;
+  }
+
   // The experts that requests have brought with them.
   std::vector<std::int32_t> ids_given() {
     const std::lock_guard lock(mutex_);
@@ -99,6 +105,7 @@ class FakeBackend final : public Backend {
   Progress progress_ = Progress::kDone;
   absl::Status result_;
   std::vector<int> batch_tokens_;
+  Batch last_batch_;
   std::vector<std::int32_t> ids_given_;
 };
 

@@ -47,8 +47,8 @@ struct [[nodiscard]] Status {
 };
 
 struct ClientOptions {
-  // HOST:PORT, or several with commas between. Every address behind a name is used, whether it is a
-  // replica or holds other layers or experts. Names are looked up again every 5 s.
+  // HOST:PORT or unix:PATH, or several with commas between. Every address behind a name is used,
+  // whether it is a replica or holds other layers or experts. Names are looked up again every 5 s.
   std::string target = "127.0.0.1:50051";
   // For each call, all its pieces and retries included.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);

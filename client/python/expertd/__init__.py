@@ -15,6 +15,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._model_info import ModelInfo, ServerInfo
+from ._shared import shared_like
 
 __all__ = [
     "Client",
@@ -28,6 +29,7 @@ __all__ = [
     "ServerInfo",
     "StatusCode",
     "UnavailableError",
+    "shared_like",
 ]
 __version__ = _native.VERSION
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._errors import InvalidArgumentError
-from ._native import DType, default_output_type
+from ._native import DType, default_output_type, shared_bytes
 
 if TYPE_CHECKING:
     from ._native import Buffer
@@ -53,6 +53,10 @@ class Kind(abc.ABC):
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
         """Moves `result`, from `make` or `adopt`, to the device of `like` or into `out`."""
 
+    @abc.abstractmethod
+    def shared_like(self, value: Any) -> Any:
+        """Zeros in shared memory, with the shape and dtype of `value`."""
+
     def is_recorded(self, value: Any) -> bool:
         """Whether a call on `value` is being compiled or captured, and so must not block."""
         return False
@@ -92,3 +96,7 @@ class Arrays(Kind):
 
     def deliver(self, result: Any, like: Any, out: Any = None) -> Any:
         return result if out is None else out
+
+    def shared_like(self, value: Any) -> Any:
+        self.code_of("value", value.dtype)
+        return shared_bytes(value.nbytes).view(value.dtype).reshape(value.shape)

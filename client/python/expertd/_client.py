@@ -94,7 +94,7 @@ class PendingCall(Generic[T]):
 
 
 class Client:
-    """Calls the servers behind `target`: HOST:PORT, or several in a list or with commas between.
+    """Calls the servers behind `target`: HOST:PORT or unix:PATH, or a list of them.
 
     It connects at the first call. It is thread-safe, and calls release the GIL. A deep copy is the
     client itself.

@@ -2,6 +2,9 @@ import enum
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 VERSION: str
 
 class DType(enum.Enum):
@@ -21,11 +24,12 @@ Request: TypeAlias = tuple[
 ]
 
 def default_output_type(input: DType, partial_sum: bool, /) -> DType: ...
+def shared_bytes(size: int, /) -> NDArray[np.uint8]: ...
 
 class Call:
     def done(self) -> bool: ...
     def cancel(self) -> None: ...
-    def wait(self) -> tuple[float, float, float, int, int]: ...
+    def wait(self) -> tuple[float, float, float, int, int, int]: ...
 
 class Client:
     def __init__(

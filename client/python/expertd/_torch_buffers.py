@@ -15,7 +15,7 @@ import torch
 from . import _autograd
 from ._buffers import Kind
 from ._errors import InvalidArgumentError
-from ._native import DType
+from ._native import DType, shared_bytes
 
 if TYPE_CHECKING:
     from ._native import Buffer
@@ -79,6 +79,12 @@ class Tensors(Kind):
         else:
             out.detach().copy_(result, non_blocking=True)
         return out
+
+    def shared_like(self, value: torch.Tensor) -> torch.Tensor:
+        self.code_of("value", value.dtype)
+        if value.numel() == 0:  # torch has no view of no bytes.
+            return torch.zeros_like(value, device="cpu")
+        return torch.from_numpy(shared_bytes(value.nbytes)).view(value.dtype).view(value.shape)
 
     def is_recorded(self, value: torch.Tensor) -> bool:
         if torch.compiler.is_dynamo_compiling():

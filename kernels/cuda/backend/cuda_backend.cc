@@ -38,6 +38,18 @@ absl::StatusOr<HostMemory> CudaBackend::AllocateHost(std::int64_t bytes) {
   return AllocatePinned(bytes);
 }
 
+absl::StatusOr<Backend::Pin> CudaBackend::PinHost(std::span<std::byte> memory) const {
+  EXPERTD_RETURN_IF_ERROR(
+      Check(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped),
+            "to pin host memory"));
+  Pin pin(memory.data(), cudaHostUnregister);
+  void* on_device = nullptr;
+  EXPERTD_RETURN_IF_ERROR(
+      Check(cudaHostGetDevicePointer(&on_device, memory.data(), 0), "to map host memory"));
+  if (on_device == memory.data()) return pin;
+  return absl::UnimplementedError("this GPU sees pinned memory at another address than the host");
+}
+
 absl::StatusOr<Footprint> CudaBackend::Measure() {
   std::size_t free = 0;
   std::size_t total = 0;

@@ -25,6 +25,7 @@ class CudaBackend final : public Backend {
   std::string numerics() const override { return "cuda sm90"; }
   Format HeldAs(Format format) const override { return GpuFormatOf(format).format; }
   absl::StatusOr<HostMemory> AllocateHost(std::int64_t bytes) override;
+  absl::StatusOr<Pin> PinHost(std::span<std::byte> memory) const override;
   bool asynchronous() const override { return true; }
   absl::Status Start(const Batch& batch) override;
   absl::StatusOr<Progress> Poll() override;

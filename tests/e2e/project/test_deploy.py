@@ -21,6 +21,7 @@ from tools import attempt, lacking, output
 DEPLOY = ROOT / "deploy"
 CALLER = yaml.safe_load((DEPLOY / "example/caller.yaml").read_text())
 VLLM = list(yaml.safe_load_all((DEPLOY / "example/vllm.yaml").read_text()))
+SAME_POD = yaml.safe_load((DEPLOY / "example/same-pod.yaml").read_text())
 # With the two that the manual has its reader make: see `rendered`.
 RELEASES = [
     "base",
@@ -109,7 +110,7 @@ def test_the_api_server_accepts(name, rendered, dry_run):
 
 
 def test_the_api_server_accepts_the_callers(dry_run):
-    result = dry_run([CALLER, *VLLM])
+    result = dry_run([CALLER, *VLLM, SAME_POD])
     assert result.returncode == 0, result.stderr
 
 
@@ -243,6 +244,20 @@ def test_vllm_finds_its_release_and_is_let_in(rendered, secret_folders, checkpoi
     flags = arguments(workload(release)["spec"]["template"]["spec"], secret_folders, checkpoint)
     with Server(*map(on_this_host, flags)) as server:
         assert expertd.Client(**options | {"target": server.target}).describe().family == "mixtral"
+
+
+def test_vllm_finds_the_server_in_its_own_pod(checkpoint, tmp_path_factory):
+    (sidecar,), (vllm,) = SAME_POD["spec"]["initContainers"], SAME_POD["spec"]["containers"]
+    assert all(mount in vllm["volumeMounts"] for mount in sidecar["volumeMounts"])
+    sockets = tmp_path_factory.mktemp("sockets")
+
+    def mounted(text):
+        return text.replace("/model", str(checkpoint)).replace("/sockets/", f"{sockets}/")
+
+    config = json.loads(mounted(flag_values(vllm["args"])["additional-config"]))
+    with Server(*(on_this_host(mounted(flag)) for flag in sidecar["args"])) as server:
+        assert server.is_serving()
+        assert expertd.Client(**client_options(config["expertd"])).describe().family == "mixtral"
 
 
 def download(resources, folder, prefix=(), **changes):

@@ -38,17 +38,17 @@ def strip(model, out):
     return Path(out)
 
 
-def _status_bytes(pid, field):
+def status_bytes(pid, field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def peak_bytes(pid):
     """The most memory that the process has had resident."""
-    return _status_bytes(pid, "VmHWM")
+    return status_bytes(pid, "VmHWM")
 
 
 def resident_bytes(process):
-    return _status_bytes(process.pid, "VmRSS")
+    return status_bytes(process.pid, "VmRSS")
 
 
 def eventually(condition, seconds=30):

@@ -1,5 +1,6 @@
 """Calls that take their turn in a CUDA stream, while Python goes on to launch more kernels."""
 
+import os
 import threading
 import time
 
@@ -102,5 +103,8 @@ def _wait_for(stream: torch.cuda.Stream) -> None:
     if threading.current_thread() is threading.main_thread():
         stop_spinning = time.monotonic() + _SPIN_SECONDS
         while not stream.query():
-            time.sleep(0 if time.monotonic() < stop_spinning else _NAP_SECONDS)
+            if time.monotonic() < stop_spinning:
+                os.sched_yield()  # Even sleep(0) takes the timer's slack of 50 µs.
+            else:
+                time.sleep(_NAP_SECONDS)
     stream.synchronize()

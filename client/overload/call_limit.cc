@@ -14,13 +14,17 @@ constexpr double kLowestLimit = 1.0 / 8;
 constexpr std::chrono::duration<double> kLongestPause(0.5);
 
 // In parts of a call's time. Quicker answers double the limit in each flight time, once it has not
-// shrunk for some of those. Slower answers leave it as it is.
+// shrunk for a few timeouts. Slower answers leave it as it is.
 constexpr double kQuickAnswer = 0.25;
 constexpr double kSlowAnswer = 0.6;
-constexpr int kCalmFlights = 8;
+constexpr int kCalmTimeouts = 4;
+constexpr Clock::duration kLongestCalm = std::chrono::seconds(1);
 // In between, each flight time adds half a call, with these bounds on what one answer adds.
 constexpr double kLeastGrowth = 0.05;
 constexpr double kMostGrowth = 0.25;
+// Factors. Even slow answers must end the pauses in time, since calls may be slow by nature.
+constexpr double kGrowthBelowOne = 1.1;
+constexpr double kSlowGrowthBelowOne = 1.01;
 
 constexpr int kFlightsAveraged = 4;
 
@@ -47,11 +51,15 @@ void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
 }
 
 void CallLimit::Grow(const Flight& flight, Clock::time_point now) {
-  const Clock::duration time = now - flight.start;
-  const double part_used = Seconds(time) / Seconds(flight.deadline - flight.start);
-  if (part_used < kQuickAnswer && now - kCalmFlights * time > last_shrunk_) {
-    limit_ += 1;
-  } else if (part_used < kSlowAnswer || limit_ < 1) {
+  const Clock::duration timeout = flight.deadline - flight.start;
+  const double part_used = Seconds(now - flight.start) / Seconds(timeout);
+  const bool calm =
+      now - kCalmTimeouts * std::min(timeout, kLongestCalm / kCalmTimeouts) > last_shrunk_;
+  if (part_used < kQuickAnswer && calm) {
+    limit_ += std::min(limit_, 1.0);
+  } else if (limit_ < 1) {
+    limit_ *= part_used < kSlowAnswer ? kGrowthBelowOne : kSlowGrowthBelowOne;
+  } else if (part_used < kSlowAnswer) {
     limit_ += std::clamp(0.5 / limit_, kLeastGrowth, kMostGrowth);
   }
 }

@@ -158,10 +158,17 @@ Clock::duration Batcher::TimeFor(std::int64_t slots) const {
   return slots < full ? of_rest : of_rest + slots / full * batch_times_.Predict(full);
 }
 
+Clock::time_point Batcher::EndOf(const Work& work, std::int64_t slots) const {
+  return std::max(busy_until_, work.started) +
+         batch_times_.Predict(std::min<std::int64_t>(slots, options_.budget.slots));
+}
+
 void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended) {
   Queue& queue = size_class.queues[place];
   const int limit = options_.budget.TokensAt(work.batch.kind.top_k);
   int room = limit - work.batch.tokens();
+  // Small jobs join a large batch only as far as that makes none in it late.
+  const bool joining = !work.jobs.empty();
   const std::size_t most = work.jobs.size() + std::min<std::size_t>(queue.jobs.size(), room);
   work.jobs.reserve(most);
   work.batch.segments.reserve(most);
@@ -169,21 +176,22 @@ void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job
   for (JobRef next = queue.jobs.begin(); room > 0 && next != queue.jobs.end();) {
     const JobRef job = next++;
     const Request& request = job->request;
-    // Each job that is dropped shortens the batch for those behind it.
-    const std::int64_t slots_so_far = std::int64_t{limit - room} * work.batch.kind.top_k;
-    const Clock::duration batch_time = batch_times_.Predict(
-        std::min<std::int64_t>(slots_so_far + queue.slots, options_.budget.slots));
-    job->outcome.status =
-        CheckStillWanted(*job, work.started, std::max(busy_until_, work.started) + batch_time);
-    const bool wanted = job->outcome.status.ok();
     const int tokens = std::min(job->tokens_left, limit);
+    const std::int64_t top_k = work.batch.kind.top_k;
+    const std::int64_t slots_so_far = (limit - room) * top_k;
+    // Each job that is dropped shortens the batch for those behind it.
+    job->outcome.status = CheckStillWanted(
+        *job, work.started, joining ? work.started : EndOf(work, slots_so_far + queue.slots));
+    const bool wanted = job->outcome.status.ok();
     if (wanted && (request.kind != work.batch.kind || tokens > room)) continue;
+    if (wanted && joining && EndOf(work, slots_so_far + tokens * top_k) > work.deadline) continue;
 
     UpdateTimes(*job, work.started);
     if (wanted) {
       const int first = request.whole.tokens - job->tokens_left;
       work.batch.segments.push_back(request.whole.Slice(first, tokens));
       work.jobs.push_back(job);
+      work.deadline = std::min(work.deadline, request.deadline);
       ++job->segments_running;
       room -= tokens;
     }

@@ -31,6 +31,7 @@ struct Work {
   Batch batch;
   Clock::time_point started;
   Clock::duration foreseen_time = {};
+  Clock::time_point deadline = Clock::time_point::max();  // The earliest of its jobs'.
   std::vector<std::list<Job>::iterator> jobs;  // Behind each segment. The batcher owns them.
 };
 
@@ -123,6 +124,8 @@ class Batcher {
   bool LargeGoNext() const;
   // In as many batches as it takes.
   Clock::duration TimeFor(std::int64_t slots) const;
+  // If it came to have this many slots, or the most that it can.
+  Clock::time_point EndOf(const Work& work, std::int64_t slots) const;
   void Fill(Work& work, SizeClass& size_class, int place, std::vector<Job>& ended);
   void SetTokensLeft(Job& job, int tokens, SizeClass& size_class, Queue& queue);
   void EndIfIdle(JobRef job, std::vector<Job>& ended);

@@ -59,7 +59,7 @@ class SimulatedClients {
 };
 
 TEST(CallLimit, KeepsALinkBusyWithCallsThatAreInTime) {
-  for (const int clients : {1, 16, 200}) {
+  for (const int clients : {1, 16, 64}) {
     for (const double load : {1.3, 2.0, 4.0}) {
       SimulatedClients simulated(clients);
       EXPECT_GT(simulated.Offer(load, std::chrono::seconds(5)), 0.85) << clients << " at " << load;
@@ -67,6 +67,11 @@ TEST(CallLimit, KeepsALinkBusyWithCallsThatAreInTime) {
       EXPECT_GT(simulated.Offer(0.5, std::chrono::seconds(2)), 0.45) << clients << " at " << load;
     }
   }
+}
+
+// One call from each would take twice the timeout, so only pauses can help.
+TEST(CallLimit, VeryManyClientsTakeTurns) {
+  EXPECT_GT(SimulatedClients(200).Offer(4, std::chrono::seconds(5)), 0.7);
 }
 
 TEST(CallLimit, DoesNotLimitCallsThatAreSlowButInTime) {

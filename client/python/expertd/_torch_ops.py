@@ -31,10 +31,16 @@ def enqueue(
     options = (bool(routed_only), bool(allow_partial), output_dtype, will_finish)
     if not torch.compiler.is_dynamo_compiling():
         return _torch_calls.enqueue(connection, layer, hidden_states, tuple(inputs), *options)
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         raise NotImplementedError("an exported program cannot hold a connection to expertd")
     result: Tensor = _enqueue(connection.number, layer, hidden_states, *inputs, *options)
     return result
+
+
+# Outside the trace, since within one, torch 2.11 says that every compilation is an export.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
 def finish(connection: Connection, result: Tensor) -> Tensor:

@@ -128,11 +128,10 @@ def fp8_attention(tmp_path_factory):
 
 def test_the_result_is_the_same_on_any_device(fp8_attention, device):
     exact, quantized, target = fp8_attention
-    expected = expertd.from_pretrained(exact, target, device_map=device)(TOKENS.to(device)).logits
+    options = {"device_map": device, "use_kernels": False}  # Or a GPU would get some from the Hub.
+    expected = expertd.from_pretrained(exact, target, **options)(TOKENS.to(device)).logits
     for config in (None, transformers.FineGrainedFP8Config(dequantize=True)):
-        model = expertd.from_pretrained(
-            quantized, target, device_map=device, quantization_config=config
-        )
+        model = expertd.from_pretrained(quantized, target, quantization_config=config, **options)
         assert torch.equal(model(TOKENS.to(device)).logits, expected)
 
 

@@ -42,11 +42,11 @@ def test_python_gets_the_bits_of_tcp_in_every_form(path, device):
     with Server("--demo", f"--device={device}", f"--local_listen={path}") as server:
         local, remote = expertd.Client(f"unix:{path}"), expertd.Client(server.target)
         x = random_tokens(37, 256)
-        ids, weights = remote.submit(0, x, return_routing=True).routes()
+        ids, weights = remote.submit(0, x, return_routes=True).routes()
         for given in ({}, {"topk_ids": ids, "topk_weights": weights}, {"router_logits": x[:, :16]}):
             output = until_shared(server, lambda given=given: local.forward(0, x, **given))
             assert torch.equal(output, remote.forward(0, x, **given))
-        routes = until_shared(server, lambda: local.submit(0, x, return_routing=True).routes())
+        routes = until_shared(server, lambda: local.submit(0, x, return_routes=True).routes())
         assert torch.equal(routes[0], ids)
         assert torch.equal(routes[1], weights)
         assert local.forward(0, x[:0]).shape == (0, 256)

@@ -108,8 +108,8 @@ absl::Status EnqueueCall(std::shared_ptr<CudaCaller::Sender> sender, const Forwa
 
 }  // namespace
 
-CudaCaller::CudaCaller(std::shared_ptr<const Client> client)
-    : sender_(std::make_shared<Sender>(std::move(client))) {}
+CudaCaller::CudaCaller(std::shared_ptr<const Client> client, Filler filler)
+    : sender_(std::make_shared<Sender>(std::move(client), filler)) {}
 
 Status CudaCaller::Enqueue(const ForwardCall& call, void* stream) const {
   return ToPublic(EnqueueCall(sender_, call, stream));

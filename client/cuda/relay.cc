@@ -25,16 +25,16 @@ constexpr Clock::duration kLongestNap = std::chrono::milliseconds(1);
 constexpr auto kLongestCopy = std::chrono::seconds(5);
 
 // All ones are NaN in every floating-point type, and as an id they mean no expert.
-void Poison(const ForwardCall& call) {
+void Poison(const ForwardCall& call, CudaCaller::Filler filler) {
   constexpr std::byte kOnes{0xFF};
-  std::ranges::fill(call.output.bytes, kOnes);
+  std::ranges::fill(call.output.bytes, filler == CudaCaller::Filler::kNaN ? kOnes : std::byte{0});
   if (!call.routes_used) return;
   std::ranges::fill(call.routes_used->ids.bytes, kOnes);
   std::ranges::fill(call.routes_used->weights.bytes, kOnes);
 }
 
 void Answer(const Relay::Ticket& ticket) {
-  if (!ticket.sender->Forward(ticket.call)) Poison(ticket.call);
+  if (!ticket.sender->Forward(ticket.call)) Poison(ticket.call, ticket.sender->filler());
   *ticket.phase = Relay::kAnswered;
 }
 

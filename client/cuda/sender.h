@@ -12,7 +12,10 @@ namespace expertd {
 // Thread-safe.
 class CudaCaller::Sender {
  public:
-  explicit Sender(std::shared_ptr<const Client> client) : client_(std::move(client)) {}
+  Sender(std::shared_ptr<const Client> client, Filler filler)
+      : client_(std::move(client)), filler_(filler) {}
+
+  Filler filler() const { return filler_; }
 
   // Runs a call on host memory, unless a failure is waiting to be taken. True if it succeeded.
   bool Forward(const ForwardCall& call) {
@@ -34,6 +37,7 @@ class CudaCaller::Sender {
 
  private:
   const std::shared_ptr<const Client> client_;
+  const Filler filler_;
   Mutex mutex_;
   Status failure_ ABSL_GUARDED_BY(mutex_);
 };

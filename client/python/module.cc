@@ -93,7 +93,8 @@ class NativeClient {
 
 class NativeCudaCaller {
  public:
-  explicit NativeCudaCaller(const NativeClient& client) : caller_(client.client()) {}
+  NativeCudaCaller(const NativeClient& client, bool zeros)
+      : caller_(client.client(), zeros ? CudaCaller::Filler::kZeros : CudaCaller::Filler::kNaN) {}
 
   void Enqueue(const nb::tuple& request, std::uintptr_t stream) const {
     const ForwardCall call = ToCall(request);
@@ -149,7 +150,7 @@ NB_MODULE(_native, module) {
       .def("forward", &NativeClient::Forward)
       .def("submit", &NativeClient::Submit);
   nb::class_<NativeCudaCaller>(module, "CudaCaller")
-      .def(nb::init<const NativeClient&>())
+      .def(nb::init<const NativeClient&, bool>(), nb::arg(), nb::arg("zeros") = false)
       .def("enqueue", &NativeCudaCaller::Enqueue)
       .def("check", &NativeCudaCaller::RaiseFailure);
 }

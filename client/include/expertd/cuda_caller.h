@@ -2,6 +2,7 @@
 // capture them. This header needs no part of CUDA: the library finds the driver at run time.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "expertd/client.h"
@@ -14,7 +15,11 @@ namespace expertd {
 // Thread-safe. Calls that are queued or captured keep what they need, and may outlive it.
 class CudaCaller {
  public:
-  explicit CudaCaller(std::shared_ptr<const Client> client);
+  // What a failed call's output holds. Zeros suit a program that always checks, and in which NaN
+  // could make later kernels fail.
+  enum class Filler : std::uint8_t { kNaN, kZeros };
+
+  explicit CudaCaller(std::shared_ptr<const Client> client, Filler filler = Filler::kNaN);
 
   // Queues `call` on `stream`, a cudaStream_t of the current context, and returns without waiting.
   // Its tensors must be in that GPU's memory. It fails at once if they disagree with each other.

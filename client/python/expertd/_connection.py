@@ -45,6 +45,10 @@ class Connection:
         self.captured_callers: set[ThreadCaller] = set()
         self._local = threading.local()
 
+    def give_zeros_on_failure(self) -> None:
+        """In place of NaN, for later calls of `Client.enqueue`."""
+        self.common_caller = _native.CudaCaller(self.client, zeros=True)
+
     def thread_caller(self) -> ThreadCaller:
         if not hasattr(self._local, "caller"):
             self._local.caller = ThreadCaller(self.client)

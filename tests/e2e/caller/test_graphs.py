@@ -145,6 +145,17 @@ def test_a_call_compiles_into_one_graph_and_still_raises(server, device):
         compiled(9, x, out)
 
 
+def test_a_call_cannot_be_exported(server):
+    client = expertd.Client(server.target)
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return client.forward(0, x)
+
+    with pytest.raises(Exception, match="cannot hold a connection"):
+        torch.export.export(Block(), (tokens(3, "cpu"),), strict=True)
+
+
 def test_a_backward_pass_through_a_compiled_call_raises(server, device):
     client, x = expertd.Client(server.target), tokens(3, device).requires_grad_()
     block = torch.compile(lambda x: x + client.forward(0, x), fullgraph=True, backend="aot_eager")

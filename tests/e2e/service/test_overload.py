@@ -77,7 +77,8 @@ def test_a_busy_server_says_when_to_come_back(pb, server):
 def test_streams_that_never_read_lose_their_replies_and_others_go_on(pb):
     request = request_of(pb, 256)
     with Server(*DEMO, "--queue_mib=16") as server, contextlib.ExitStack() as stack:
-        stubs = [stack.enter_context(connect(server)) for _ in range(10)]
+        small_window = ("grpc.http2.bdp_probe", 0)  # Or gRPC would read megabytes ahead.
+        stubs = [stack.enter_context(connect(server, small_window)) for _ in range(10)]
         unread = [stub.ForwardStream(request for _ in range(100)) for stub in stubs]
         eventually(lambda: server.metric("expertd_queue_bytes") > 8 << 20)
         server.forward(0, "--timeout=10s", hidden_states=random_tokens(4000, 256))

@@ -24,10 +24,10 @@ def compile_proto(out):
 
 
 @contextlib.contextmanager
-def connect(server):
+def connect(server, *more_options):
     """A stub on a connection of its own. It needs the fixture `pb`."""
     options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
-    with grpc.insecure_channel(server.target, options) as channel:
+    with grpc.insecure_channel(server.target, [*options, *more_options]) as channel:
         yield importlib.import_module("expertd.v1.expertd_pb2_grpc").ExpertsStub(channel)
 
 

@@ -9,14 +9,16 @@ from .._errors import Error
 
 
 class Caller:
-    """Makes calls that never raise. One that fails gives NaN, and `check` raises from then on.
+    """Makes calls that never raise. One that fails gives zeros, and `check` raises from then on.
 
     A call in a CUDA graph cannot raise. Nor may one on the CPU, since the other ranks would wait
-    for this one forever.
+    for this one forever. From NaN, vLLM's second model runner samples a token that does not exist,
+    and the next step, which may be queued already, trips an assertion on the GPU.
     """
 
     def __init__(self, client: Client) -> None:
         self.client = client
+        client._connection.give_zeros_on_failure()
         self._failure: Error | None = None
         # Client.check reports a failure once. No thread may pass while another has just taken it.
         self._check_lock = threading.Lock()
@@ -31,7 +33,7 @@ class Caller:
                 )
             except Error as error:
                 self._failure = error
-        return torch.full_like(x, torch.nan)
+        return torch.zeros_like(x)
 
     def check(self) -> None:
         """Raises if any call that has run so far failed. It does not wait. Thread-safe."""

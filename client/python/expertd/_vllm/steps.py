@@ -41,7 +41,7 @@ def _checked(caller: Caller, function: Callable[[], Any]) -> Any:
     try:
         return function()
     finally:
-        caller.check()  # Also if it raised, since a failed call's NaN may be the reason.
+        caller.check()  # Also if it raised, since a failed call may be the reason.
 
 
 def _guard_results(step: Callable[..., Any], caller: Caller) -> Callable[..., Any]:

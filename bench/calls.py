@@ -37,7 +37,7 @@ def load(command: list[str], calls_may_fail: bool = False) -> list[dict[str, str
         run = subprocess.run(
             [*command, f"--csv={table.name}"], stdout=subprocess.DEVNULL, check=False
         )
-        rows = list(csv.DictReader(table))
+        rows = list(csv.DictReader(Path(table.name).read_text().splitlines()))
     if not (rows and calls_may_fail):
         run.check_returncode()
     return rows

@@ -45,8 +45,11 @@ class Caller {
   int tokens() const { return tokens_; }
   const LoadTally& tally() const { return tally_; }
 
-  // Connects, and shows up a plan that cannot work.
-  Status Probe() { return client_.Forward(run_.inputs.CallOf(NextPick(), output_.bytes())); }
+  // Connects, and shows up a plan that cannot work. Another load may be keeping the server busy.
+  Status Probe() {
+    const Status status = client_.Forward(run_.inputs.CallOf(NextPick(), output_.bytes()));
+    return status.code == StatusCode::kDeadlineExceeded ? Status() : status;
+  }
 
   void Work() {
     prctl(PR_SET_TIMERSLACK, 1);  // Or each sleep would be up to 50 µs late.

@@ -7,9 +7,12 @@
 namespace expertd {
 namespace {
 
-// What is left of the limit after a refusal, and after a call that ran out of time on its way.
-constexpr double kAfterRefusal = 0.75;
+// A refusal wastes little, and takes this many calls off the limit. As a factor, it would hurt
+// small calls most, since they meet more refusals.
+constexpr double kCostOfRefusal = 0.5;
+// What is left of the limit after a call has run out of time, or a refusal with a limit below one.
 constexpr double kAfterExpiry = 0.5;
+constexpr double kAfterRefusal = 0.75;
 constexpr double kLowestLimit = 1.0 / 8;
 constexpr std::chrono::duration<double> kLongestPause(0.5);
 
@@ -41,6 +44,9 @@ void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
   if (end == End::kAnswered) {
     flight_time_ += (time - flight_time_) / kFlightsAveraged;
     Grow(flight, now);
+  } else if (end == End::kRefused && limit_ > 1) {
+    limit_ = std::max(1.0, std::min<double>(limit_, flight.calls) - kCostOfRefusal);
+    last_refused_ = now;
   } else {
     Shrink(flight, end == End::kRefused ? kAfterRefusal : kAfterExpiry, now);
   }
@@ -53,8 +59,8 @@ void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
 void CallLimit::Grow(const Flight& flight, Clock::time_point now) {
   const Clock::duration timeout = flight.deadline - flight.start;
   const double part_used = Seconds(now - flight.start) / Seconds(timeout);
-  const bool calm =
-      now - kCalmTimeouts * std::min(timeout, kLongestCalm / kCalmTimeouts) > last_shrunk_;
+  const bool calm = now - kCalmTimeouts * std::min(timeout, kLongestCalm / kCalmTimeouts) >
+                    std::max(last_shrunk_, last_refused_);
   if (part_used < kQuickAnswer && calm) {
     limit_ += std::min(limit_, 1.0);
   } else if (limit_ < 1) {

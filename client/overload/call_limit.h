@@ -36,6 +36,7 @@ class CallLimit {
   double limit_ = std::numeric_limits<double>::infinity();
   Clock::duration flight_time_ = {};
   Clock::time_point last_shrunk_ = Clock::time_point::min();
+  Clock::time_point last_refused_ = Clock::time_point::min();
   Clock::time_point paused_until_ = Clock::time_point::min();
 };
 

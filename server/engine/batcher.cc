@@ -10,6 +10,8 @@ namespace {
 // After this many large batches with no small request between, small callers count as gone.
 constexpr int kQuietBatches = 8;
 
+// Of an even share. At 1, the bands could lift each other without end.
+constexpr double kUnderserved = 0.8;
 // Far above any real call. It keeps sums of time from overflowing on a caller's word.
 constexpr std::int64_t kMostTokensForeseen = 1 << 24;
 
@@ -64,7 +66,7 @@ Batcher::Forecast Batcher::Foresee(const Request& request, Clock::time_point now
   const Clock::duration band_cost = band_costs_[SizeBandOf(tokens)];
   return {.wait = running + own.time + of_other_class,
           .run = run,
-          .band_is_underserved = 2 * bands * band_cost < own.time + other.time};
+          .band_is_underserved = bands * band_cost < kUnderserved * (own.time + other.time)};
 }
 
 void Batcher::Add(Job job, Clock::time_point now) {

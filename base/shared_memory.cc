@@ -21,7 +21,7 @@ absl::Status CannotGet(std::int64_t bytes) {
 
 absl::StatusOr<FileDescriptor> CreateSharedMemory(std::int64_t bytes) {
   FileDescriptor file(memfd_create("expertd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file || ftruncate(file.get(), bytes) != 0 ||
+  if (!file || fallocate(file.get(), 0, 0, bytes) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return CannotGet(bytes);
   }
@@ -37,11 +37,13 @@ absl::StatusOr<std::int64_t> SizeOfSharedMemory(const FileDescriptor& file) {
       system.f_type != TMPFS_MAGIC || fstat(file.get(), &facts) != 0) {
     return Invalid("expected a memfd that is sealed against shrinking");
   }
+  // Missing pages would count against the process that touches them first.
+  if (facts.st_blocks * S_BLKSIZE < facts.st_size)
+    return Invalid("expected a memfd that has all its pages");
   return facts.st_size;
 }
 
 absl::StatusOr<Mapping> Mapping::Of(const FileDescriptor& file, std::int64_t bytes) {
-  // Populated, so that the pages count against their maker, who maps them first.
   const int flags = MAP_POPULATE | (file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS);
   void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
   if (memory == MAP_FAILED) return CannotGet(bytes);

@@ -11,7 +11,7 @@
 
 namespace expertd {
 
-// A memfd of zeros, whose size is sealed.
+// A memfd of zeros, with all its pages, whose size is sealed.
 absl::StatusOr<FileDescriptor> CreateSharedMemory(std::int64_t bytes);
 
 // Fails unless `file` is such memory. Touching a mapping of any other file could raise SIGBUS.

@@ -205,7 +205,7 @@ void Call::SendLocally(const std::shared_ptr<Attempt>& attempt, std::size_t shar
   LocalRequest& request = *attempt->leases[shard].local();
   const auto on_reply = [this, self = shared_from_this(), attempt, shard,
                          &request](absl::StatusOr<Reply> reply) {
-    if (request.written_block() && (reply.ok() || PushbackOf(reply.status()))) {
+    if (request.written_block() && request.server_is_done()) {
       const MutexLock lock(mutex_);
       --writers_;
     }
@@ -402,6 +402,10 @@ void Call::ConcludeIfIdle() {
   if (writers_ > 0) written_block_->Renew();
   if (flight_) throttle_.Finish(*flight_, EndForThrottle());
   const auto abandoned = std::exchange(attempts_, {});
+  if (!abandoned.empty() && Clock::now() >= deadline_) {
+    for (const auto& attempt : abandoned)
+      std::ranges::for_each(attempt->leases, &Peer::Lease::RecordExpiry);
+  }
   demand_.reset();
   stats_.call_id = id_;
   stats_.round_trip_seconds = Seconds(Clock::now() - start_);

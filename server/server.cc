@@ -93,7 +93,9 @@ absl::Status Server::Open() {
   EXPERTD_ASSIGN_OR_RETURN(served_, Describe(model_, *backend_, residency_, options_.model_name));
   EXPERTD_ASSIGN_OR_RETURN(HostMemory memory, backend_->AllocateHost(options_.queue_bytes));
   pool_ = std::make_shared<BufferPool>(std::move(memory), options_.queue_bytes);
-  caller_memory_ = std::make_shared<CallerMemory>(*backend_, options_.queue_bytes);
+  if (options_.local_listen) {
+    caller_memory_ = std::make_unique<CallerMemory>(*backend_, options_.queue_bytes);
+  }
   path_ = std::make_unique<RequestPath>(served_, engine_, *pool_, metrics_);
   EXPERTD_RETURN_IF_ERROR(ports_->Open(options_.listen, {.path = path_.get(),
                                                          .tls = options_.tls,
@@ -139,7 +141,7 @@ void Server::AddGauges() {
                     "Memory held by requests that are queued, running or being answered.",
                     [this] { return pool_->bytes_in_use(); });
   metrics_.AddGauge("expertd_shared_memory_bytes", "Memory that local callers have shared.",
-                    [this] { return caller_memory_->bytes_mapped(); });
+                    [this] { return caller_memory_ ? caller_memory_->bytes_mapped() : 0; });
   metrics_.AddGauge("expertd_queue_capacity_bytes", "The most memory that requests may hold.",
                     [this] { return pool_->capacity(); });
 }

@@ -86,7 +86,7 @@ class Server {
   Residency residency_;
   ServedModel served_;
   std::shared_ptr<BufferPool> pool_;
-  std::shared_ptr<CallerMemory> caller_memory_;
+  std::unique_ptr<CallerMemory> caller_memory_;
   Metrics metrics_;
   Engine engine_;
   std::unique_ptr<RequestPath> path_;

@@ -83,7 +83,10 @@ void LocalRequest::Send(v1::ForwardRequest header, std::span<const OutgoingTenso
   request.header.size = header.ByteSizeLong();
   header.SerializeToArray(request.header.bytes.data(), request.header.bytes.size());
   link_->Send(seat_, [this, on_reply = std::move(on_reply)](const auto& response) {
-    on_reply(response.ok() ? Read(**response) : response.status());
+    if (!response.ok()) return on_reply(response.status());
+    absl::StatusOr<Reply> reply = Read(**response);
+    server_is_done_ = !absl::IsInternal(reply.status());  // A device that hangs may yet go on.
+    on_reply(std::move(reply));
   });
 }
 

@@ -42,6 +42,9 @@ class LocalRequest {
   // After Send: the block that the server writes the output to, unless that is staged.
   const std::shared_ptr<SharedBlock>& written_block() const { return written_block_; }
 
+  // In `on_reply`: whether the server will surely write no more.
+  bool server_is_done() const { return server_is_done_; }
+
  private:
   using OutputRooms = std::array<std::span<std::byte>, 3>;
 
@@ -60,6 +63,7 @@ class LocalRequest {
   std::uint64_t staged_bytes_ = 0;
   OutputRooms rooms_;
   std::shared_ptr<SharedBlock> written_block_;
+  bool server_is_done_ = false;
 };
 
 }  // namespace expertd

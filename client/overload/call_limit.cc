@@ -16,18 +16,19 @@ constexpr double kAfterRefusal = 0.75;
 constexpr double kLowestLimit = 1.0 / 8;
 constexpr std::chrono::duration<double> kLongestPause(0.5);
 
-// In parts of a call's time. Quicker answers double the limit in each flight time, once it has not
-// shrunk for a few timeouts. Slower answers leave it as it is.
-constexpr double kQuickAnswer = 0.25;
-constexpr double kSlowAnswer = 0.6;
+// In parts of the time that a call has beyond the least flight time, which tells nothing of the
+// load. Quicker answers double the limit in each flight time, once it has not shrunk for a few
+// timeouts. Slower answers leave it as it is.
+constexpr double kQuickAnswer = 0.1;
+constexpr double kSlowAnswer = 0.45;
 constexpr int kCalmTimeouts = 4;
-constexpr Clock::duration kLongestCalm = std::chrono::seconds(1);
+constexpr Clock::duration kLongestCalm = std::chrono::milliseconds(500);
+constexpr auto kLeastTimeRemembered = std::chrono::seconds(10);
 // In between, each flight time adds half a call, with these bounds on what one answer adds.
 constexpr double kLeastGrowth = 0.05;
 constexpr double kMostGrowth = 0.25;
-// Factors. Even slow answers must end the pauses in time, since calls may be slow by nature.
+// Below one call, each answer multiplies it by this.
 constexpr double kGrowthBelowOne = 1.1;
-constexpr double kSlowGrowthBelowOne = 1.01;
 
 constexpr int kFlightsAveraged = 4;
 
@@ -45,7 +46,7 @@ void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
     flight_time_ += (time - flight_time_) / kFlightsAveraged;
     Grow(flight, now);
   } else if (end == End::kRefused && limit_ > 1) {
-    limit_ = std::max(1.0, std::min<double>(limit_, flight.calls) - kCostOfRefusal);
+    limit_ = std::max(1.0, std::min<double>(limit_, calls_ + 1) - kCostOfRefusal);
     last_refused_ = now;
   } else {
     Shrink(flight, end == End::kRefused ? kAfterRefusal : kAfterExpiry, now);
@@ -58,22 +59,28 @@ void CallLimit::Finish(const Flight& flight, End end, Clock::time_point now) {
 
 void CallLimit::Grow(const Flight& flight, Clock::time_point now) {
   const Clock::duration timeout = flight.deadline - flight.start;
-  const double part_used = Seconds(now - flight.start) / Seconds(timeout);
+  const Clock::duration time = now - flight.start;
+  if (time <= least_time_ || now > least_time_seen_ + kLeastTimeRemembered) {
+    least_time_ = time;
+    least_time_seen_ = now;
+  }
+  const double part_used = Seconds(time - least_time_) / Seconds(timeout - least_time_);
   const bool calm = now - kCalmTimeouts * std::min(timeout, kLongestCalm / kCalmTimeouts) >
                     std::max(last_shrunk_, last_refused_);
   if (part_used < kQuickAnswer && calm) {
     limit_ += std::min(limit_, 1.0);
-  } else if (limit_ < 1) {
-    limit_ *= part_used < kSlowAnswer ? kGrowthBelowOne : kSlowGrowthBelowOne;
   } else if (part_used < kSlowAnswer) {
-    limit_ += std::clamp(0.5 / limit_, kLeastGrowth, kMostGrowth);
+    limit_ = limit_ < 1 ? limit_ * kGrowthBelowOne
+                        : limit_ + std::clamp(0.5 / limit_, kLeastGrowth, kMostGrowth);
   }
 }
 
 void CallLimit::Shrink(const Flight& flight, double factor, Clock::time_point now) {
   if (flight.start <= last_shrunk_) return;  // It tells of a limit that has been lowered since.
   last_shrunk_ = now;
-  limit_ = limit_ > 1 ? std::max(1.0, factor * std::min<double>(limit_, flight.calls))
+  // The calls ahead of it were too many. But the first of a burst had none ahead.
+  const int calls = std::max(flight.calls, (calls_ + 1) / 2);
+  limit_ = limit_ > 1 ? std::max(1.0, factor * std::min<double>(limit_, calls))
                       : std::max(kLowestLimit, factor * limit_);
 }
 

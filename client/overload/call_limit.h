@@ -35,6 +35,8 @@ class CallLimit {
   int calls_ = 0;
   double limit_ = std::numeric_limits<double>::infinity();
   Clock::duration flight_time_ = {};
+  Clock::duration least_time_ = Clock::duration::max();
+  Clock::time_point least_time_seen_;
   Clock::time_point last_shrunk_ = Clock::time_point::min();
   Clock::time_point last_refused_ = Clock::time_point::min();
   Clock::time_point paused_until_ = Clock::time_point::min();

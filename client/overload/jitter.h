@@ -6,10 +6,14 @@
 
 namespace expertd {
 
+inline std::minstd_rand& JitterSource() {
+  thread_local std::minstd_rand random(std::random_device{}());
+  return random;
+}
+
 // `time`, less up to half.
 inline std::chrono::duration<double> Jittered(std::chrono::duration<double> time) {
-  thread_local std::minstd_rand random(std::random_device{}());
-  return time * std::uniform_real_distribution(0.5, 1.0)(random);
+  return time * std::uniform_real_distribution(0.5, 1.0)(JitterSource());
 }
 
 }  // namespace expertd

@@ -125,7 +125,8 @@ absl::StatusOr<Directory::Servers> Directory::Choose(int layer, bool allow_parti
   EXPERTD_ASSIGN_OR_RETURN(const auto* shards, ShardsFor(layer, allow_partial));
   // Of equally busy replicas a client prefers those on its host. It keeps to one, so that its calls
   // stay in a convoy there, and moves to the next each second, so that a new one gets its share.
-  const std::size_t turn = seed_ + Clock::now().time_since_epoch() / std::chrono::seconds(1);
+  const Clock::time_point now = Clock::now();
+  const std::size_t turn = seed_ + now.time_since_epoch() / std::chrono::seconds(1);
   Servers chosen;
   for (const Shard& shard : *shards) {
     std::size_t best = 0;
@@ -134,7 +135,8 @@ absl::StatusOr<Directory::Servers> Directory::Choose(int layer, bool allow_parti
       const std::size_t replica = shard.replicas[(turn + i) % shard.replicas.size()];
       const std::shared_ptr<Peer>& peer = view_.peers[replica];
       const bool is_new = !std::ranges::contains(earlier, peer, &Server::peer);
-      const std::tuple cost(peer.get() == avoid, is_new, peer->load(), !peer->address().IsLocal());
+      const std::tuple cost(peer.get() == avoid || peer->SeemsFrozen(now), is_new, peer->load(),
+                            !peer->address().IsLocal());
       if (least_cost && cost >= *least_cost) continue;
       least_cost = cost;
       best = replica;

@@ -40,8 +40,8 @@ class Directory {
   RetryBudget& retry_budget() { return retry_budget_; }
   Throttle& ThrottleFor(std::int64_t tokens) { return *throttles_[SizeBandOf(tokens)]; }
 
-  // It never waits. Of a shard's replicas it takes the one in `earlier` if it can, and `avoid`
-  // last.
+  // It never waits. Of a shard's replicas it takes the one in `earlier` if it can, and last
+  // `avoid` or one that seems frozen.
   absl::StatusOr<Servers> Choose(int layer, bool allow_partial, const Servers& earlier,
                                  const Peer* avoid);
 

@@ -17,6 +17,8 @@ constexpr auto kTimeBetweenAttempts = std::chrono::milliseconds(100);
 constexpr auto kDescribeTimeout = std::chrono::seconds(10);
 constexpr auto kTimeBetweenProbes = std::chrono::milliseconds(250);
 constexpr auto kTimeBetweenLocalLinks = std::chrono::seconds(5);
+// The watch ends within this time, if the server really is.
+constexpr auto kTimeTakenForFrozen = std::chrono::seconds(3);
 constexpr double kLeastSilenceSeconds = 2;
 constexpr double kMostSilenceSeconds = 20;
 
@@ -270,9 +272,15 @@ void Peer::Lease::Cancel(std::uint64_t id) const {
   stream_->Cancel(id);
 }
 
+void Peer::Lease::RecordExpiry() const {
+  if (peer_->last_reply_.load() < start_) peer_->frozen_until_ = Clock::now() + kTimeTakenForFrozen;
+}
+
 void Peer::Lease::RecordReply(double server_seconds) const {
-  if (local_) return;
   const Clock::time_point now = Clock::now();
+  peer_->last_reply_ = now;
+  peer_->frozen_until_ = Clock::time_point();
+  if (local_) return;
   link_->RecordReply(now);
   const double seconds = Seconds(now - start_) - server_seconds;
   if (seconds > 0 && bytes_ > 0) peer_->bytes_per_second_ = static_cast<double>(bytes_) / seconds;

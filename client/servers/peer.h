@@ -57,6 +57,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
     // Measures the link's speed. `server_seconds` are those that the request spent at the server.
     void RecordReply(double server_seconds) const;
+    // The call has run out of time.
+    void RecordExpiry() const;
 
    private:
     std::shared_ptr<Peer> peer_;
@@ -77,6 +79,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const Address& address() const { return address_; }
   State state() const;
   int load() const { return load_; }
+  // Whether a call has just run out of time on it, with no reply to any since it began.
+  bool SeemsFrozen(Clock::time_point now) const { return now < frozen_until_.load(); }
 
   // Calls Describe again.
   void Refresh();
@@ -111,6 +115,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const Options options_;
   const std::shared_ptr<grpc::Channel> channel_;  // Of the watch, and of the first link.
   std::atomic<int> load_ = 0;
+  std::atomic<Clock::time_point> last_reply_ = {};
+  std::atomic<Clock::time_point> frozen_until_ = {};
   std::atomic<std::int64_t> bytes_in_flight_ = 0;
   std::atomic<double> bytes_per_second_ = kSlowestBytesPerSecond;  // Of the last request.
 

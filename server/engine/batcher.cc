@@ -12,6 +12,8 @@ constexpr int kQuietBatches = 8;
 
 // Of an even share. At 1, the bands could lift each other without end.
 constexpr double kUnderserved = 0.8;
+// A batch stops growing this part of its time short of a deadline in it, since forecasts err.
+constexpr double kMargin = 0.25;
 // Far above any real call. It keeps sums of time from overflowing on a caller's word.
 constexpr std::int64_t kMostTokensForeseen = 1 << 24;
 
@@ -169,8 +171,6 @@ void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job
   Queue& queue = size_class.queues[place];
   const int limit = options_.budget.TokensAt(work.batch.kind.top_k);
   int room = limit - work.batch.tokens();
-  // Small jobs join a large batch only as far as that makes none in it late.
-  const bool joining = !work.jobs.empty();
   const std::size_t most = work.jobs.size() + std::min<std::size_t>(queue.jobs.size(), room);
   work.jobs.reserve(most);
   work.batch.segments.reserve(most);
@@ -179,21 +179,19 @@ void Batcher::Fill(Work& work, SizeClass& size_class, int place, std::vector<Job
     const JobRef job = next++;
     const Request& request = job->request;
     const int tokens = std::min(job->tokens_left, limit);
-    const std::int64_t top_k = work.batch.kind.top_k;
-    const std::int64_t slots_so_far = (limit - room) * top_k;
-    // Each job that is dropped shortens the batch for those behind it.
-    job->outcome.status = CheckStillWanted(
-        *job, work.started, joining ? work.started : EndOf(work, slots_so_far + queue.slots));
+    const Clock::time_point end =
+        EndOf(work, std::int64_t{limit - room + tokens} * work.batch.kind.top_k);
+    job->outcome.status = CheckStillWanted(*job, work.started, end);
     const bool wanted = job->outcome.status.ok();
-    if (wanted && (request.kind != work.batch.kind || tokens > room)) continue;
-    if (wanted && joining && EndOf(work, slots_so_far + tokens * top_k) > work.deadline) continue;
+    const bool endangers = After(end, kMargin * (end - work.started)) > work.deadline;
+    if (wanted && (request.kind != work.batch.kind || tokens > room || endangers)) continue;
 
     UpdateTimes(*job, work.started);
     if (wanted) {
       const int first = request.whole.tokens - job->tokens_left;
       work.batch.segments.push_back(request.whole.Slice(first, tokens));
       work.jobs.push_back(job);
-      work.deadline = std::min(work.deadline, request.deadline);
+      if (!job->runs_even_if_late) work.deadline = std::min(work.deadline, request.deadline);
       ++job->segments_running;
       room -= tokens;
     }

@@ -37,8 +37,9 @@ struct Work {
 
 // Each layer has a queue of small requests and one of large. Small ones go first, in the order of
 // layers that the policy gives. Large ones go oldest first, and keep about half the device's time.
-// A batch is the first request of a queue and as many others of its kind as fit the budget. A
-// request above the budget runs in segments, and rejoins the back of its queue after each.
+// A batch is the first request of a queue and as many others of its kind as fit the budget and make
+// none in it late. A request above the budget runs in segments, and rejoins the back of its queue
+// after each.
 //
 // Several Works may be outstanding, and must complete in the order taken. A job goes to `ended`
 // exactly once, and never while a segment of it runs.

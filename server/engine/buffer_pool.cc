@@ -44,7 +44,6 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Take(std::int64_t bytes, 
   const auto owned = held_.find(owner);
   const std::int64_t held = owned == held_.end() ? 0 : owned->second;
   if (held > 0 && std::max(held + bytes, capacity_ / 8) > capacity_ - in_use_ - bytes) {
-    last_refusal_ = now;
     return QueueIsFull(" for this connection, which holds ", held, " of its ", capacity_, " bytes");
   }
   const std::int64_t ceiling = CeilingFor(bytes, now);

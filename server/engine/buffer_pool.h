@@ -30,7 +30,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   absl::StatusOr<std::shared_ptr<std::byte>> Take(std::int64_t bytes, Owner owner = 0,
                                                   Clock::time_point now = Clock::now());
 
-  // Whether it is over half full, or has just refused a buffer.
+  // Whether it is over half full, or has just lacked the room for a buffer.
   bool IsShort(Clock::time_point now) const;
 
   std::int64_t capacity() const { return capacity_; }

@@ -47,7 +47,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   const bool is_main = options.path != nullptr;
   std::unique_ptr<RpcServer> rpc(new RpcServer());
   EXPERTD_ASSIGN_OR_RETURN(rpc->security_, ServerSecurityFrom(options.tls, Warn));
-  const int connections = is_main ? MostConnectionsOfMainPort() : MostConnectionsOfSidePort();
+  int connections = is_main ? MostConnectionsOfMainPort() : MostConnectionsOfSidePort();
+  if (options.local_address) connections /= 2;  // The socket gets the other half.
   EXPERTD_ASSIGN_OR_RETURN(rpc->listener_, Listener::Open({address, connections, Warn}));
 
   grpc::ServerBuilder builder;

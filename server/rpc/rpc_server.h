@@ -43,7 +43,9 @@ class RpcServer {
   RpcServer& operator=(const RpcServer&) = delete;
 
   int port() const { return listener_->port(); }
-  bool accepting() const { return listener_->accepting(); }
+  bool accepting() const {
+    return listener_->accepting() && (!local_port_ || local_port_->accepting());
+  }
   std::optional<TlsExpiry> tls_expiry() const;
 
   // Whether the port's threads have answered the last ping. If so, it sends another.

@@ -10,6 +10,8 @@
 #include <random>
 #include <vector>
 
+#include "client/overload/jitter.h"
+
 namespace expertd {
 namespace {
 
@@ -21,7 +23,7 @@ constexpr milliseconds kTimeout(50);
 
 class SimulatedClients {
  public:
-  explicit SimulatedClients(int clients) : limits_(clients) {}
+  explicit SimulatedClients(int clients) : limits_(clients) { JitterSource().seed(1); }
 
   // Poisson arrivals, shed if they find no room. Gives the part of the capacity that was answered.
   double Offer(double load, Clock::duration time) {
@@ -81,6 +83,25 @@ TEST(CallLimit, DoesNotLimitCallsThatAreSlowButInTime) {
   limit.Finish(limit.Start(start, start + kTimeout), CallLimit::End::kAnswered, answer);
   for (int i = 0; i < 1000; ++i) limit.Start(answer, answer + kTimeout);
   EXPECT_TRUE(limit.HasRoom(answer));
+}
+
+TEST(CallLimit, BurstsOfSlowCallsRecoverFromAStall) {
+  constexpr int kBurst = 16;
+  CallLimit limit;
+  Clock::time_point now;
+  const auto send_burst = [&](Clock::duration time, CallLimit::End end) {
+    std::vector<CallLimit::Flight> flights;
+    while (flights.size() < kBurst && limit.HasRoom(now)) {
+      flights.push_back(limit.Start(now, now + kTimeout));
+    }
+    now += time;
+    for (const CallLimit::Flight& flight : flights) limit.Finish(flight, end, now);
+    return flights.size();
+  };
+  EXPECT_EQ(send_burst(kTimeout, CallLimit::End::kExpired), kBurst);
+  EXPECT_EQ(send_burst(kTimeout * 8 / 10, CallLimit::End::kAnswered), kBurst / 4);
+  for (int i = 0; i < 6; ++i) send_burst(kTimeout * 8 / 10, CallLimit::End::kAnswered);
+  EXPECT_EQ(send_burst(kTimeout * 8 / 10, CallLimit::End::kAnswered), kBurst);
 }
 
 TEST(CallLimit, OneCallThatExpiresDoesNotDelayTheNext) {

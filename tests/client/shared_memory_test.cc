@@ -217,6 +217,9 @@ TEST(SharedRegions, AreRefusedUnlessTheyAreSafeAndFit) {
     const FileDescriptor unsealed(memfd_create("unsealed", 0));
     ASSERT_EQ(ftruncate(unsealed.get(), 4096), 0);
     EXPECT_FALSE(caller.Offer(2, unsealed));
+    const FileDescriptor hollow = CreateSharedMemory(1 << 20).value();
+    ASSERT_EQ(fallocate(hollow.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1 << 20), 0);
+    EXPECT_FALSE(caller.Offer(2, hollow));
     EXPECT_FALSE(caller.Offer(2, FileDescriptor(open("/dev/zero", O_RDWR))));
     EXPECT_FALSE(caller.Offer(2, {}));
     EXPECT_FALSE(caller.Offer(2, CreateSharedMemory(LocalOptions().queue_bytes / 2).value()));

@@ -152,6 +152,20 @@ TEST(LoadShedder, RefusesOnlyTheCallerInAHurryAndSaysForHowLong) {
   EXPECT_THAT(server.Call(1, std::chrono::seconds(1)).front(), IsOk());
 }
 
+TEST(LoadShedder, APatientNeighbourDoesNotMakeAnAdmittedCallLate) {
+  SimulatedServer server;
+  for (const int tokens : {300, 3000}) {
+    server.Call(tokens, kTimeout);
+    server.Pass(kTimeout);
+  }
+  server.Call(1000, kTimeout);
+  EXPECT_THAT(server.Call(400, milliseconds(12)).front(), IsOk());
+  server.Call(3500, std::chrono::seconds(1));
+  server.Pass(kTimeout);
+  EXPECT_EQ(server.goodput[400], 400);
+  EXPECT_EQ(server.goodput[3500], 3500);
+}
+
 TEST(BatchTimes, InterpolatesAndGetsOverAPause) {
   BatchTimes times;
   Clock::time_point now;

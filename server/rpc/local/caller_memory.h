@@ -5,39 +5,31 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
+#include "base/mutex.h"
+#include "base/periodic_task.h"
 #include "base/shared_memory.h"
 #include "kernels/backend.h"
 
 namespace expertd {
 
-// Maps and pins regions, up to a total. It must be owned by a shared_ptr: regions keep it alive.
-class CallerMemory : public std::enable_shared_from_this<CallerMemory> {
+// Maps and pins regions, up to a total. It frees them on a thread of its own, since that is slow
+// and their last user may be the device's thread.
+class CallerMemory {
  public:
   // The bytes that one caller has mapped.
   using Account = std::shared_ptr<std::atomic<std::int64_t>>;
 
-  // It may be destroyed on any thread.
-  class Region {
-   public:
-    Region(std::shared_ptr<CallerMemory> memory, Account account, Mapping mapping,
-           Backend::Pin pin);
-    ~Region();
-    Region(const Region&) = delete;
-    Region& operator=(const Region&) = delete;
+  struct Region {
+    std::span<std::byte> bytes() const { return mapping.bytes(); }
 
-    std::span<std::byte> bytes() const { return mapping_.bytes(); }
-
-   private:
-    void Charge(int sign) const;
-
-    const std::shared_ptr<CallerMemory> memory_;
-    const Account account_;
-    const Mapping mapping_;
-    const Backend::Pin pin_;
+    Account account;
+    Mapping mapping;
+    Backend::Pin pin;
   };
 
-  // `backend` must outlive the calls to Map.
+  // `backend` must outlive this.
   CallerMemory(const Backend& backend, std::int64_t capacity)
       : backend_(backend), capacity_(capacity) {}
 
@@ -48,10 +40,16 @@ class CallerMemory : public std::enable_shared_from_this<CallerMemory> {
   std::int64_t bytes_mapped() const { return bytes_; }
 
  private:
+  static constexpr auto kTimeBetweenFrees = std::chrono::milliseconds(100);
+
+  void FreeUnused();
+
   const Backend& backend_;
   const std::int64_t capacity_;
   std::atomic<std::int64_t> bytes_ = 0;
-  std::atomic<int> regions_ = 0;
+  Mutex mutex_;
+  std::vector<std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
+  PeriodicTask freeing_{kTimeBetweenFrees, [this] { FreeUnused(); }};
 };
 
 }  // namespace expertd

@@ -30,6 +30,8 @@ class LocalPort {
   LocalPort(const LocalPort&) = delete;
   LocalPort& operator=(const LocalPort&) = delete;
 
+  bool accepting() const { return listener_->accepting(); }
+
  private:
   explicit LocalPort(Options options);
 

@@ -37,7 +37,9 @@ def main() -> None:
     parser.add_argument("--expertctl", default=Path(__file__).parents[1] / "build/bin/expertctl")
     flags, others = parser.parse_known_args()
     command = [flags.expertctl, "load", *others]
-    capacity = flags.capacity or capacity_of([*command, "--duration=2s"], flags.tokens)
+    capacity = flags.capacity or capacity_of(
+        [*command, f"--duration={flags.seconds / 2}s"], flags.tokens
+    )
     command += [f"--duration={flags.seconds}s", f"--timeout={flags.timeout}"]
     command += [f"--callers={flags.callers}"]
 

@@ -1,4 +1,4 @@
-"""Measures goodput against load on a running server with `expertctl load`, and writes CSV to stdout.
+"""Measures goodput against load on a running server, and writes CSV to stdout.
 
 Each size has callers of its own, which offer an equal part of the tokens. The capacity is the
 highest rate of that mix that closed loops reach with no deadline to keep. Flags that this script

@@ -15,6 +15,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import expertd
 import grpc
 import torch
 from certificates import issue, issue_server, new_authority, tls
@@ -22,8 +23,6 @@ from checkpoints import random_tokens
 from forwarder import Forwarder
 from generated import wire
 from programs import Server, eventually, status_bytes
-
-import expertd
 
 SECONDS = int(os.environ.get("EXPERTD_FAULT_SECONDS", "15"))
 SEED = int(os.environ.get("EXPERTD_FAULT_SEED", "1"))

@@ -7,13 +7,12 @@ import stat
 import tempfile
 from pathlib import Path
 
+import expertd
 import numpy as np
 import pytest
 import torch
 from checkpoints import random_tokens
 from programs import ANY_PORTS, Load, Server, eventually, refusal
-
-import expertd
 
 DEMO = ["--demo", "--device=cpu", "--cpu_threads=1"]
 SHARED = "expertd_shared_memory_requests_total"

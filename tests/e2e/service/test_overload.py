@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import expertd
 import grpc
 import pytest
 import torch
@@ -10,8 +11,6 @@ from checkpoints import random_tokens
 from forwarder import Forwarder
 from generated import connect, wire
 from programs import Load, Server, eventually
-
-import expertd
 
 DEMO = ["--demo", "--device=cpu", "--cpu_threads=1"]
 

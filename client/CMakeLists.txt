@@ -1,7 +1,7 @@
 add_library(expertd_client
   call.cc client.cc cuda/cuda_caller.cc cuda/driver.cc cuda/relay.cc
   local/local_link.cc local/local_request.cc local/offered_regions.cc local/shared_block.cc
-  overload/call_limit.cc overload/throttle.cc pieces.cc
+  overload/call_limit.cc servers/throttle.cc pieces.cc
   servers/description.cc servers/directory.cc servers/link.cc servers/loop.cc servers/peer.cc
   servers/pinned_weights.cc servers/placement.cc servers/roster.cc servers/stream.cc)
 target_include_directories(expertd_client

@@ -26,5 +26,5 @@ target_link_libraries(expertd_rpc
 add_library(expertd_server server.cc)
 target_link_libraries(expertd_server PUBLIC expertd_checkpoint expertd_rpc)
 
-add_executable(expertd lifecycle.cc main.cc model_name.cc)
+add_executable(expertd lifecycle.cc main.cc model_name.cc stderr_relay.cc)
 target_link_libraries(expertd PRIVATE expertd_devices expertd_program expertd_server spdlog::spdlog)

@@ -11,7 +11,7 @@
 #include <future>
 
 #include "base/status.h"
-#include "base/stderr_relay.h"
+#include "server/stderr_relay.h"
 
 namespace expertd {
 namespace {

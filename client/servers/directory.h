@@ -11,10 +11,10 @@
 #include "base/mutex.h"
 #include "base/size_band.h"
 #include "client/overload/backoff.h"
-#include "client/overload/throttle.h"
 #include "client/servers/pinned_weights.h"
 #include "client/servers/placement.h"
 #include "client/servers/roster.h"
+#include "client/servers/throttle.h"
 #include "client/servers/window.h"
 
 namespace expertd {

@@ -223,8 +223,8 @@ void MultiplyWidened(const Panel& panel, std::span<const float* const> rows, flo
   const Floats d;
   const std::size_t lanes = hn::Lanes(d);
   constexpr int kStep = Codec::kInputsPerStep;
-  HWY_ALIGN float weights[kMaxScaleGroup * 2 * hn::MaxLanes(d)];
-  HWY_ALIGN float scales[kMaxScaleGroup / kStep * 2 * hn::MaxLanes(d)];
+  HWY_ALIGN float weights[hn::MaxLanes(d) * 2 * kMaxScaleGroup];
+  HWY_ALIGN float scales[hn::MaxLanes(d) * 2 * (kMaxScaleGroup / kStep)];
   Panel part = {panel.type, reinterpret_cast<std::byte*>(weights),
                 reinterpret_cast<std::byte*>(scales)};
   const int group_size = panel.type.group;
@@ -239,7 +239,7 @@ void MultiplyWidened(const Panel& panel, std::span<const float* const> rows, flo
         hn::Store(Codec::LoadGroupScales(panel.scales, vector), d,
                   scales + (2 * group + half) * lanes);
         const auto key = Codec::LoadKey(panel.scales, vector);
-        for (std::size_t input = i; input < std::size_t(end); input += kStep) {
+        for (std::size_t input = i; input < static_cast<std::size_t>(end); input += kStep) {
           ahead.Advance(kStep / 2);
           const auto step = Codec::LoadStep(panel.codes, (first + input) / kStep, half, key);
 #pragma GCC unroll 4

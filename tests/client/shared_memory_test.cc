@@ -21,7 +21,7 @@ namespace {
 using local::Notice;
 
 constexpr int kWidth = kServedSpec.hidden_size;
-const std::string kSharedRequests = "expertd_shared_memory_requests_total";
+constexpr const char* kSharedRequests = "expertd_shared_memory_requests_total";
 
 std::unique_ptr<Server> ServeOnSocket(std::unique_ptr<Backend> backend,
                                       Server::Options options = LocalOptions()) {

@@ -147,7 +147,7 @@ def test_qwen3_vl_is_read_in_either_orientation(device, tmp_path):
 def test_published_and_in_memory_names_give_the_same_model(family, tmp_path):
     answers = []
     for published in (True, False):
-        folder = tmp_path / str(published)
+        folder = tmp_path / str(published) / "model"  # The folder names the model.
         random_model(family).save_pretrained(folder, save_original_format=published)
         with Server(f"--model={folder}", "--device=cpu") as server:
             output = server.forward(1, hidden_states=random_tokens(5))["output"]

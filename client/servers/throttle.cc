@@ -1,4 +1,4 @@
-#include "client/overload/throttle.h"
+#include "client/servers/throttle.h"
 
 #include <utility>
 

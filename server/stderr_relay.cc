@@ -1,4 +1,4 @@
-#include "base/stderr_relay.h"
+#include "server/stderr_relay.h"
 
 #include <fcntl.h>
 #include <poll.h>

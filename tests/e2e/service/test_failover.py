@@ -90,6 +90,8 @@ def test_a_kill_and_a_rolling_restart_lose_no_call_and_change_no_bit(start):
                 replicas[index].process.terminate()
                 assert replicas[index].process.wait(timeout=20) == 0
             else:
+                replicas[index].process.send_signal(signal.SIGSTOP)
+                time.sleep(1.1)  # So that the kill surely finds calls on it.
                 replicas[index].kill()
             replicas[index] = start(listen[index])
             await_traffic(replicas[index])

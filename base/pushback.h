@@ -15,7 +15,7 @@ namespace expertd {
 inline constexpr char kPushbackKey[] = "grpc-retry-pushback-ms";
 
 inline absl::Status WithPushback(absl::Status status, std::chrono::milliseconds delay) {
-  status.SetPayload(kPushbackKey, absl::Cord(absl::StrCat(delay.count())));
+  status.SetPayload(kPushbackKey, absl::Cord(absl::AlphaNum(delay.count()).Piece()));
   return status;
 }
 

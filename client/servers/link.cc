@@ -39,7 +39,7 @@ std::optional<Clock::duration> Link::Probe(Clock::time_point now) {
     silent_since_ = now;
     AskHealth();
   }
-  return now - *silent_since_;
+  return now - silent_since_.value_or(now);
 }
 
 void Link::AskHealth() {

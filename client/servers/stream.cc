@@ -24,7 +24,7 @@ absl::Status FinalStatus(const grpc::Status& end, const grpc::ClientContext& con
   const auto& trailers = context.GetServerTrailingMetadata();
   if (const auto found = trailers.find(kPushbackKey); found != trailers.end()) {
     status.SetPayload(kPushbackKey,
-                      absl::Cord(std::string(found->second.begin(), found->second.end())));
+                      absl::Cord(absl::string_view(found->second.data(), found->second.size())));
   }
   return status;
 }

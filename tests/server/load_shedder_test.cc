@@ -87,7 +87,8 @@ class SimulatedServer {
 };
 
 // Of full batches.
-const double kTokensPerSecond = 4096 / Seconds(kTimePerBatch + 4096 * kTimePerToken);
+constexpr double kTokensPerSecond =
+    4096 / std::chrono::duration<double>(kTimePerBatch + 4096 * kTimePerToken).count();
 
 // Poisson arrivals, in which each size has an equal part of the tokens. Gives the calls refused.
 int Offer(SimulatedServer& server, const std::vector<int>& sizes, double load, double seconds,

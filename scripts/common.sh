@@ -18,6 +18,7 @@ build_packages=(
   libcivetweb-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libspdlog-dev
   prometheus-cpp-dev zlib1g-dev
 )
+# shellcheck disable=SC2034 # For the scripts that source this.
 sanitizer_packages=(clang-22 libclang-rt-22-dev llvm-22)
 
 # Installs those of the named Debian or Ubuntu packages that are missing.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "model/layer_spec.h"
 
 namespace expertd {
 namespace {
@@ -13,9 +14,7 @@ using Response = v1::ForwardResponse;
 constexpr std::array<int, 3> kOutputFields = {
     Response::kOutputFieldNumber, Response::kTopkIdsFieldNumber, Response::kTopkWeightsFieldNumber};
 
-std::int64_t RoomFor(std::int64_t bytes) {
-  return (bytes + local::kTensorAlignment - 1) / local::kTensorAlignment * local::kTensorAlignment;
-}
+std::int64_t RoomFor(std::int64_t bytes) { return RoundUp(bytes, local::kTensorAlignment); }
 
 }  // namespace
 
